@@ -1,0 +1,204 @@
+package testnas
+
+import (
+	"slices"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+)
+
+// tree is the files behind the mount, by node ID. Its errors are bare errno values.
+type tree interface {
+	path(node uint64) string
+	attr(node uint64, out *fuse.Attr) error
+	lookup(parent uint64, name string, out *fuse.Attr) (node uint64, err error)
+	forget(node, lookups uint64)
+	readlink(node uint64) ([]byte, error)
+	xattr(node uint64, name string) ([]byte, error) // the name "" gives the list of names
+	open(node uint64) (handle uint64, err error)
+	read(node, handle uint64, buf []byte, off int64) (int, error)
+	list(node, handle, off uint64, out *fuse.DirEntryList) error
+	release(node, handle uint64)
+	statfs(out *fuse.StatfsOut) error
+}
+
+const nfs4ACL = "system.nfs4_acl"
+
+// fileSystem answers one mount's requests: across the link, past the permission check, to the tree.
+type fileSystem struct {
+	fuse.RawFileSystem
+	server *server
+	opts   Options
+	tree   tree
+	groups groupBook
+}
+
+func join(dir, name string) string {
+	if dir == "" {
+		return name
+	}
+	return dir + "/" + name
+}
+
+// begin takes a request across the link and checks that its caller has the access it wants.
+func (fs *fileSystem) begin(interrupt <-chan struct{}, h *fuse.InHeader, op Op, want uint32) (*settings, fuse.Status) {
+	s, _, status := fs.server.link.cross(interrupt, h.Pid, op, fs.tree.path(h.NodeId))
+	if status.Ok() && want != 0 {
+		status = fs.permit(s, h, want)
+	}
+	return s, status
+}
+
+func (fs *fileSystem) permit(s *settings, h *fuse.InHeader, want uint32) fuse.Status {
+	if len(s.Deny) > 0 && slices.Contains(s.Deny[fs.tree.path(h.NodeId)], h.Uid) {
+		return fuse.EACCES
+	}
+	uid, groups := h.Uid, []uint32{h.Gid}
+	switch {
+	case uid != 0:
+		groups = append(groups, fs.groups.of(h.Caller)...)
+	case s.RootSquash:
+		uid, groups = nobody, []uint32{nobody}
+	default:
+		return fuse.OK
+	}
+	var attr fuse.Attr
+	if err := fs.tree.attr(h.NodeId, &attr); err != nil {
+		return fuse.ToStatus(err)
+	}
+	acl, err := fs.tree.xattr(h.NodeId, "system.posix_acl_access")
+	if err != nil && err != unix.ENODATA && err != unix.EOPNOTSUPP {
+		return fuse.ToStatus(err)
+	}
+	if !permits(&attr, acl, uid, groups, want) {
+		return fuse.EACCES
+	}
+	return fuse.OK
+}
+
+func (fs *fileSystem) Lookup(interrupt <-chan struct{}, h *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
+	s, _, status := fs.server.link.cross(interrupt, h.Pid, Lookup, join(fs.tree.path(h.NodeId), name))
+	if status.Ok() {
+		status = fs.permit(s, h, unix.X_OK)
+	}
+	if !status.Ok() {
+		return status
+	}
+	node, err := fs.tree.lookup(h.NodeId, name, &out.Attr)
+	out.NodeId = node
+	out.SetEntryTimeout(fs.opts.Timeout)
+	out.SetAttrTimeout(fs.opts.Timeout)
+	return fuse.ToStatus(err)
+}
+
+func (fs *fileSystem) Forget(node, lookups uint64) { fs.tree.forget(node, lookups) }
+
+func (fs *fileSystem) GetAttr(interrupt <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
+	if _, status := fs.begin(interrupt, &in.InHeader, Getattr, 0); !status.Ok() {
+		return status
+	}
+	out.SetTimeout(fs.opts.Timeout)
+	return fuse.ToStatus(fs.tree.attr(in.NodeId, &out.Attr))
+}
+
+func (fs *fileSystem) Access(interrupt <-chan struct{}, in *fuse.AccessIn) fuse.Status {
+	_, status := fs.begin(interrupt, &in.InHeader, Access, in.Mask&7)
+	return status
+}
+
+func (fs *fileSystem) Readlink(interrupt <-chan struct{}, h *fuse.InHeader) ([]byte, fuse.Status) {
+	if _, status := fs.begin(interrupt, h, Readlink, 0); !status.Ok() {
+		return nil, status
+	}
+	target, err := fs.tree.readlink(h.NodeId)
+	return target, fuse.ToStatus(err)
+}
+
+func (fs *fileSystem) GetXAttr(interrupt <-chan struct{}, h *fuse.InHeader, name string, dest []byte) (uint32, fuse.Status) {
+	s, status := fs.begin(interrupt, h, Xattr, 0)
+	if !status.Ok() {
+		return 0, status
+	}
+	value, err := fs.tree.xattr(h.NodeId, name)
+	if acl := s.NFS4ACL[fs.tree.path(h.NodeId)]; len(acl) > 0 {
+		switch name {
+		case nfs4ACL:
+			value, err = acl, nil
+		case "":
+			value = append(value, nfs4ACL+"\x00"...)
+		}
+	}
+	if err != nil {
+		return 0, fuse.ToStatus(err)
+	}
+	if copy(dest, value) < len(value) {
+		return uint32(len(value)), fuse.ERANGE
+	}
+	return uint32(len(value)), fuse.OK
+}
+
+func (fs *fileSystem) ListXAttr(interrupt <-chan struct{}, h *fuse.InHeader, dest []byte) (uint32, fuse.Status) {
+	return fs.GetXAttr(interrupt, h, "", dest)
+}
+
+func (fs *fileSystem) open(interrupt <-chan struct{}, in *fuse.OpenIn, op Op, out *fuse.OpenOut) fuse.Status {
+	if _, status := fs.begin(interrupt, &in.InHeader, op, unix.R_OK); !status.Ok() {
+		return status
+	}
+	handle, err := fs.tree.open(in.NodeId)
+	out.Fh = handle
+	return fuse.ToStatus(err)
+}
+
+func (fs *fileSystem) Open(interrupt <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
+	out.OpenFlags = fuse.FOPEN_NOFLUSH
+	if !fs.opts.PageCache {
+		out.OpenFlags |= fuse.FOPEN_DIRECT_IO
+	}
+	return fs.open(interrupt, in, Open, out)
+}
+
+func (fs *fileSystem) OpenDir(interrupt <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
+	return fs.open(interrupt, in, Opendir, out)
+}
+
+func (fs *fileSystem) Read(interrupt <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse.ReadResult, fuse.Status) {
+	path := fs.tree.path(in.NodeId)
+	s, short, status := fs.server.link.cross(interrupt, in.Pid, Read, path)
+	if !status.Ok() {
+		return nil, status
+	}
+	if s.Hook {
+		fs.server.pause(path, int64(in.Offset))
+	}
+	n, err := fs.tree.read(in.NodeId, in.Fh, buf[:in.Size], int64(in.Offset))
+	if err != nil {
+		return nil, fuse.ToStatus(err)
+	}
+	if short {
+		n = (n + 1) / 2
+	}
+	fs.server.link.carry(n)
+	return fuse.ReadResultData(buf[:n]), fuse.OK
+}
+
+func (fs *fileSystem) ReadDir(interrupt <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList) fuse.Status {
+	if _, status := fs.begin(interrupt, &in.InHeader, Readdir, 0); !status.Ok() {
+		return status
+	}
+	return fuse.ToStatus(fs.tree.list(in.NodeId, in.Fh, in.Offset, out))
+}
+
+// Flush answers ENOSYS, after which a kernel that ignores FOPEN_NOFLUSH stops asking.
+func (fs *fileSystem) Flush(<-chan struct{}, *fuse.FlushIn) fuse.Status { return fuse.ENOSYS }
+
+func (fs *fileSystem) Release(_ <-chan struct{}, in *fuse.ReleaseIn) { fs.ReleaseDir(in) }
+
+func (fs *fileSystem) ReleaseDir(in *fuse.ReleaseIn) { fs.tree.release(in.NodeId, in.Fh) }
+
+func (fs *fileSystem) StatFs(interrupt <-chan struct{}, h *fuse.InHeader, out *fuse.StatfsOut) fuse.Status {
+	if _, status := fs.begin(interrupt, h, Statfs, 0); !status.Ok() {
+		return status
+	}
+	return fuse.ToStatus(fs.tree.statfs(out))
+}

@@ -1,0 +1,176 @@
+package testnas
+
+import (
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+)
+
+// Op is a kind of request.
+type Op string
+
+// The requests that are counted, delayed and failed.
+const (
+	Lookup   Op = "lookup"
+	Getattr  Op = "getattr"
+	Access   Op = "access"
+	Readlink Op = "readlink"
+	Xattr    Op = "xattr"
+	Opendir  Op = "opendir"
+	Readdir  Op = "readdir"
+	Open     Op = "open"
+	Read     Op = "read"
+	Statfs   Op = "statfs"
+)
+
+// Fault makes requests go wrong. Set one of Hang, Errno and Short.
+//
+// The kernel repeats a lookup that fails for a name it knew, and a call that
+// fails with ESTALE, so a single such fault may never reach the program.
+type Fault struct {
+	Hang  bool          // wait, as on a hard mount, until the fault changes or the caller is killed
+	Errno syscall.Errno // fail
+	Short bool          // reads return half of what they could; not with Options.PageCache
+
+	Ops    []Op   // only these; all if empty
+	Prefix string // only at or under this path
+	Nth    int64  // only the Nth request that matches, from 1; all if 0
+}
+
+// Counts is what the NAS was asked.
+type Counts struct {
+	Ops       map[Op]int64
+	BytesRead int64
+	Faulted   int64 // requests that a fault struck
+	Hung      int   // requests that hang now
+	Peak      int   // the most requests that waited at once
+}
+
+// Total counts all requests.
+func (c Counts) Total() (n int64) {
+	for _, count := range c.Ops {
+		n += count
+	}
+	return n
+}
+
+// Metadata counts all requests but reads.
+func (c Counts) Metadata() int64 { return c.Total() - c.Ops[Read] }
+
+// settings is an alias because net/rpc takes only exported or unnamed types.
+type settings = struct {
+	Latency    time.Duration
+	Bandwidth  int64
+	RootSquash bool
+	Hook       bool
+	Deny       map[string][]uint32
+	NFS4ACL    map[string][]byte
+}
+
+// link is what lies between the client and the files: delay, faults and counts.
+type link struct {
+	clock *clock
+
+	mu       sync.Mutex // guards the fields below
+	settings *settings  // replaced, never changed
+	fault    Fault
+	matched  int64         // requests that matched the fault
+	changed  chan struct{} // closed when the fault is replaced
+	counts   Counts
+	opens    map[string]int64 // nil for a synthetic tree
+	waiting  int
+	freeAt   time.Time // when the bandwidth is next free
+}
+
+func under(path, prefix string) bool {
+	rest, ok := strings.CutPrefix(path, prefix)
+	return ok && (prefix == "" || rest == "" || rest[0] == '/')
+}
+
+// strike returns the fault for a request, if any. The caller holds mu.
+func (l *link) strike(op Op, path string) Fault {
+	f := l.fault
+	active := f.Hang || f.Errno != 0 || f.Short && op == Read
+	if !active || !under(path, f.Prefix) || len(f.Ops) > 0 && !slices.Contains(f.Ops, op) {
+		return Fault{}
+	}
+	if l.matched++; f.Nth != 0 && l.matched != f.Nth {
+		return Fault{}
+	}
+	l.counts.Faulted++
+	return f
+}
+
+// cross counts and delays a request, and says how to serve it.
+func (l *link) cross(interrupt <-chan struct{}, tid uint32, op Op, path string) (s *settings, short bool, status fuse.Status) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.counts.Ops[op]++
+	if op == Open && l.opens != nil {
+		l.opens[path]++
+	}
+	l.waiting++
+	l.counts.Peak = max(l.counts.Peak, l.waiting)
+	defer func() { l.waiting-- }()
+
+	f := l.strike(op, path)
+	for ; f.Hang; f = l.strike(op, path) {
+		l.counts.Hung++
+		changed := l.changed
+		l.mu.Unlock()
+		alive := hang(changed, interrupt, tid)
+		l.mu.Lock()
+		l.counts.Hung--
+		if !alive {
+			return l.settings, false, fuse.EINTR
+		}
+	}
+	if latency := l.settings.Latency; latency > 0 {
+		l.mu.Unlock()
+		l.clock.sleepUntil(time.Now().Add(latency))
+		l.mu.Lock()
+	}
+	return l.settings, f.Short, fuse.Status(f.Errno)
+}
+
+// hang waits for until, and returns false if the caller is killed first. The
+// kernel sends one INTERRUPT, for any signal, so the caller has to be watched.
+func hang(until, interrupt <-chan struct{}, tid uint32) bool {
+	poll := time.NewTicker(time.Second)
+	defer poll.Stop()
+	for {
+		select {
+		case <-until:
+			return true
+		case <-interrupt:
+			interrupt = nil
+			poll.Reset(100 * time.Millisecond)
+		case <-poll.C:
+		}
+		if dying(tid) {
+			return false
+		}
+	}
+}
+
+// carry counts n bytes and waits for their turn on the wire.
+func (l *link) carry(n int) {
+	l.mu.Lock()
+	l.counts.BytesRead += int64(n)
+	rate := l.settings.Bandwidth
+	if rate <= 0 {
+		l.mu.Unlock()
+		return
+	}
+	if now := time.Now(); l.freeAt.Before(now) {
+		l.freeAt = now
+	}
+	l.freeAt = l.freeAt.Add(time.Duration(int64(n) * int64(time.Second) / rate))
+	done := l.freeAt
+	l.mu.Unlock()
+	l.clock.sleepUntil(done)
+}

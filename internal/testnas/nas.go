@@ -1,0 +1,235 @@
+// Package testnas is a stand-in for a NAS: a read-only FUSE mount over a
+// directory, or over a made-up tree, with set latency, bandwidth and faults, that
+// counts its requests. Tests change the backing directory directly.
+//
+// The server is a child process (this program again, diverted while the package
+// is initialised), so the caller may read, map and execute from the mount. As on
+// a NAS, the server judges permissions. With a Timeout the kernel shares looked-up
+// names among users, so tests of access leave it at 0.
+//
+// Paths in this API are relative to the root, which is "" or ".". A prefix
+// matches whole components. All methods may be called concurrently.
+package testnas
+
+import (
+	"errors"
+	"fmt"
+	"net/rpc"
+	"os"
+	"os/exec"
+	"path"
+	"path/filepath"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"stagefs/internal/testenv"
+	"stagefs/internal/testtree"
+)
+
+// Options is what is fixed for the life of a NAS.
+type Options struct {
+	Dir     string // the mount point; it is created
+	Backing string // the directory that is served
+
+	// Synthetic, if set, is served instead of Backing, in the directory SyntheticAt.
+	Synthetic   *testtree.Flat
+	SyntheticAt string
+
+	// Timeout is how long the kernel keeps names and attributes.
+	Timeout time.Duration
+	// PageCache gives read-ahead, as an NFS client has. Data is still dropped at each
+	// open. Without it every read(2) is a request, and so sees faults as they are set.
+	PageCache bool
+}
+
+// NAS controls one server. If the server is lost, Close says so.
+type NAS struct {
+	Dir     string // the mount point
+	Backing string
+
+	child  *exec.Cmd
+	client *rpc.Client
+	hooks  sync.WaitGroup
+
+	mu       sync.Mutex // guards the fields below
+	settings settings
+	hook     func(path string, offset int64)
+	err      error
+	closed   bool
+}
+
+// New starts a NAS that ends with the test. Dir and Backing default to new directories.
+func New(t testing.TB, opts Options) *NAS {
+	t.Helper()
+	testenv.NeedFUSE(t)
+	if opts.Dir == "" {
+		opts.Dir = filepath.Join(testenv.TempDir(t), "nas")
+	}
+	if opts.Backing == "" && opts.Synthetic == nil {
+		opts.Backing = testenv.TempDir(t)
+	}
+	n, err := Start(opts)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		if err := n.Close(); err != nil {
+			t.Error(err)
+		}
+	})
+	return n
+}
+
+// Start starts a NAS and mounts it. It ends with Close, or with the calling process.
+func Start(opts Options) (*NAS, error) {
+	if err := os.MkdirAll(opts.Dir, 0o755); err != nil {
+		return nil, err
+	}
+	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+	if err != nil {
+		return nil, fmt.Errorf("test NAS: %w", err)
+	}
+	ours, theirs := os.NewFile(uintptr(pair[0]), "control"), os.NewFile(uintptr(pair[1]), "control")
+	child := exec.Command("/proc/self/exe")
+	child.Args[0] = "testnas"
+	child.Env = append(os.Environ(), serverVariable+"=1", "GORACE=halt_on_error=1 atexit_sleep_ms=0")
+	child.Stdin, child.Stderr = theirs, os.Stderr
+	child.SysProcAttr = &syscall.SysProcAttr{Setpgid: true} // outlives a Ctrl-C, to unmount
+	err = child.Start()
+	theirs.Close()
+	if err != nil {
+		ours.Close()
+		return nil, fmt.Errorf("test NAS: %w", err)
+	}
+	n := &NAS{Dir: opts.Dir, Backing: opts.Backing, child: child, client: rpc.NewClient(ours)}
+	n.settings = settings{Deny: map[string][]uint32{}, NFS4ACL: map[string][]byte{}}
+	n.hooks.Go(n.runHooks)
+	if err := n.client.Call("NAS.Start", opts, new(bool)); err != nil {
+		return nil, errors.Join(fmt.Errorf("test NAS at %s: %w", opts.Dir, err), n.Close())
+	}
+	return n, nil
+}
+
+// Close unmounts the NAS, failing any request that still waits, and ends the server.
+func (n *NAS) Close() error {
+	n.mu.Lock()
+	closed, err := n.closed, n.err
+	n.closed = true
+	n.mu.Unlock()
+	if closed {
+		return nil
+	}
+	_ = n.client.Close()
+	watchdog := time.AfterFunc(10*time.Second, func() { _ = n.child.Process.Kill() })
+	defer watchdog.Stop()
+	err = errors.Join(err, n.child.Wait(), testenv.Detach(n.Dir))
+	n.hooks.Wait()
+	if err != nil {
+		return fmt.Errorf("test NAS: %w", err)
+	}
+	return nil
+}
+
+// PID is the server's process.
+func (n *NAS) PID() int { return n.child.Process.Pid }
+
+// Path joins elements to the mount point.
+func (n *NAS) Path(elem ...string) string { return filepath.Join(n.Dir, filepath.Join(elem...)) }
+
+// BackingPath joins elements to the backing directory.
+func (n *NAS) BackingPath(elem ...string) string {
+	return filepath.Join(n.Backing, filepath.Join(elem...))
+}
+
+func call[R, A any](n *NAS, method string, arg A) (reply R) {
+	if err := n.client.Call("NAS."+method, arg, &reply); err != nil {
+		n.mu.Lock()
+		defer n.mu.Unlock()
+		n.err = errors.Join(n.err, fmt.Errorf("%s: %w", method, err))
+	}
+	return reply
+}
+
+func (n *NAS) set(change func(*settings)) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	change(&n.settings)
+	n.err = errors.Join(n.err, n.client.Call("NAS.Configure", n.settings, new(bool)))
+}
+
+func relative(p string) string { return path.Clean("/" + p)[1:] }
+
+// Unmount leaves an empty directory. Descriptors that are still open fail from then on.
+func (n *NAS) Unmount() { call[bool](n, "Mount", false) }
+
+// Remount mounts the NAS again, with the same inode numbers, settings and counts.
+func (n *NAS) Remount() { call[bool](n, "Mount", true) }
+
+// SetLatency delays every request but RELEASE and FORGET.
+func (n *NAS) SetLatency(d time.Duration) { n.set(func(s *settings) { s.Latency = d }) }
+
+// SetBandwidth limits all reads together; 0 lifts the limit.
+func (n *NAS) SetBandwidth(bytesPerSecond int64) {
+	n.set(func(s *settings) { s.Bandwidth = bytesPerSecond })
+}
+
+// SetRootSquash makes root count as nobody.
+func (n *NAS) SetRootSquash(on bool) { n.set(func(s *settings) { s.RootSquash = on }) }
+
+// Deny refuses these users a file's content, or a directory's listing and search,
+// in a way that no mode or ACL shows. It replaces the path's earlier list.
+func (n *NAS) Deny(path string, uids ...uint32) {
+	n.set(func(s *settings) { s.Deny[relative(path)] = uids })
+}
+
+// SetNFS4ACL serves value as the path's system.nfs4_acl; nil removes it. The server does not interpret it.
+func (n *NAS) SetNFS4ACL(path string, value []byte) {
+	n.set(func(s *settings) { s.NFS4ACL[relative(path)] = value })
+}
+
+// SetFault replaces the fault. Requests that hang are judged again.
+func (n *NAS) SetFault(f Fault) {
+	f.Prefix = relative(f.Prefix)
+	call[bool](n, "SetFault", f)
+}
+
+// ClearFault ends the fault and lets hung requests go on.
+func (n *NAS) ClearFault() { n.SetFault(Fault{}) }
+
+// Counts returns the counts since the last Reset.
+func (n *NAS) Counts() Counts { return call[Counts](n, "Counts", false) }
+
+// Opens counts the opens of files at or under prefix since the last Reset.
+// A synthetic tree keeps no record of paths.
+func (n *NAS) Opens(prefix string) int64 { return call[int64](n, "Opens", relative(prefix)) }
+
+// Reset zeroes the counts.
+func (n *NAS) Reset() { call[Counts](n, "Counts", true) }
+
+// BeforeRead has hook called before each read is served; nil removes it. The read
+// waits for it. Calls for different reads overlap.
+func (n *NAS) BeforeRead(hook func(path string, offset int64)) {
+	n.set(func(s *settings) { n.hook, s.Hook = hook, hook != nil })
+}
+
+func (n *NAS) runHooks() {
+	for {
+		var read pausedRead
+		if n.client.Call("NAS.NextRead", true, &read) != nil {
+			return
+		}
+		n.mu.Lock()
+		hook := n.hook
+		n.mu.Unlock()
+		n.hooks.Go(func() {
+			defer func() { _ = n.client.Call("NAS.ResumeRead", read.ID, new(bool)) }()
+			if hook != nil {
+				hook(read.Path, read.Offset)
+			}
+		})
+	}
+}
