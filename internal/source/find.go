@@ -1,0 +1,284 @@
+package source
+
+import (
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"stagefs/internal/archive"
+	"stagefs/internal/config"
+	"stagefs/internal/fault"
+	"stagefs/internal/manifest"
+	"stagefs/internal/text"
+)
+
+// Latest is the name of the link to a dataset's newest version.
+const Latest = "latest"
+
+// Place is where one version lies.
+type Place struct {
+	Name
+	Source *Source
+	Path   string // as the template gives it
+	Real   string // with links resolved
+	Attr   manifest.Attr
+}
+
+// Versioned reports whether the source names its versions.
+func (s *Source) Versioned() bool { return s.template.versionPart() >= 0 }
+
+// Base returns the fixed directory of the source's path.
+func (s *Source) Base() string { return s.template.base }
+
+func ask(who Identity, op Op) Request { return Request{Who: who, Op: op} }
+
+// absent turns "not found" into "unavailable" if the whole NAS is missing.
+func (s *Source) absent(err error) error {
+	if fault.Of(err) == fault.NotFound {
+		if down := s.present(); down != nil {
+			return down
+		}
+	}
+	return err
+}
+
+func (s *Source) place(n Name, path string) (Place, error) {
+	p := Place{Name: n, Source: s, Path: path}
+	r := resolver{set: s.set}
+	var err error
+	if p.Real, err = r.resolve("/", path); err != nil {
+		return p, err
+	}
+	for _, dir := range s.set.Avoid {
+		if config.Within(dir, p.Real) {
+			return p, fault.Usage.Errorf("%s lies inside the source %s; choose a directory outside it", text.Printable(dir), text.Printable(path))
+		}
+	}
+	if p.Attr, err = (&Tree{Source: s, Ops: new(OpCounts)}).Restat(p.Real); err != nil {
+		return p, err
+	}
+	if _, isArchive := archive.Split(path); !p.Attr.IsDir() && (!p.Attr.IsFile() || !isArchive && s.Kind != Single) {
+		return p, fault.NotFound.Errorf("%s is neither a directory nor an archive", text.Printable(path))
+	}
+	return p, nil
+}
+
+func (s *Source) locate(n Name) (Place, error) {
+	path := s.template.expand(n, len(s.template.parts))
+	p, err := s.place(n, path)
+	for _, ext := range archive.Extensions() {
+		if fault.Of(err) != fault.NotFound {
+			break
+		}
+		if packed, again := s.place(n, path+ext); fault.Of(again) != fault.NotFound {
+			return packed, again
+		}
+	}
+	return p, err
+}
+
+// Locate finds a version of a template, as a directory or else as an archive.
+func (s *Source) Locate(ctx context.Context, who Identity, n Name) (Place, error) {
+	if !manifest.ValidName(n.Dataset) || s.Versioned() && !manifest.ValidName(n.Version) {
+		return Place{}, fault.Usage.Errorf("a dataset or version cannot be empty, . or .., or hold a slash")
+	}
+	return Call(ctx, s, ask(who, OpStat), func() (Place, error) {
+		p, err := s.locate(n)
+		return p, s.absent(err)
+	})
+}
+
+// LocatePath finds a directory or archive under a root, or the single source itself.
+func (s *Source) LocatePath(ctx context.Context, who Identity, path string) (Place, error) {
+	return Call(ctx, s, ask(who, OpStat), func() (Place, error) {
+		p, err := s.place(Name{Dataset: DerivedName(path)}, path)
+		if s.Kind == Single {
+			return p, err
+		}
+		if err == nil && s.set.covering(p.Real) == nil {
+			err = fault.NotFound.Errorf("%s leads to %s, which is under no source or root", text.Printable(path), text.Printable(p.Real))
+		}
+		return p, s.absent(err)
+	})
+}
+
+// DerivedName is the dataset name of a directory that is staged by its path.
+func DerivedName(path string) string {
+	base := strings.Map(func(c rune) rune {
+		if c > ' ' && c < 0x7f && c != '@' && c != '/' {
+			return c
+		}
+		return '_'
+	}, filepath.Base(path))
+	sum := sha256.Sum256([]byte(path))
+	return fmt.Sprintf("%.64s-%x", strings.TrimLeft(base, ".-"), sum[:6])
+}
+
+// Match finds the name that a clean path has in a template, and the rest of the
+// path below that version. Under a root, the rest is all that is below the root.
+func (s *Source) Match(path string) (n Name, rest string, ok bool) {
+	rel, ok := Below(s.template.base, path)
+	if resolved := s.realBase.Load(); !ok && resolved != nil {
+		rel, ok = Below(*resolved, path)
+	}
+	if !ok || s.Kind != Template {
+		return n, rel, ok
+	}
+	return s.template.match(rel)
+}
+
+// Canonical resolves the links in a path, and in the source's own, so that Match sees through both.
+func (s *Source) Canonical(ctx context.Context, who Identity, path string) (string, error) {
+	return Call(ctx, s, ask(who, OpStat), func() (string, error) {
+		s.real()
+		return (&resolver{set: s.set}).resolve("/", path)
+	})
+}
+
+// offers appends the versions that complete n, from part i on.
+func (s *Source) offers(found []Name, n Name, i int) ([]Name, error) {
+	t := s.template
+	if i == len(t.parts) {
+		_, err := s.locate(n)
+		if err == nil {
+			found = append(found, n)
+		}
+		return found, unlessAbsent(err)
+	}
+	if _, fixed := fill(t.parts[i], n); fixed {
+		return s.offers(found, n, i+1)
+	}
+	path := t.expand(n, i)
+	dir, err := openFile(path, os.O_RDONLY|syscall.O_DIRECTORY)
+	if err != nil {
+		return found, unlessAbsent(Error("list", path, err))
+	}
+	entries, err := dir.ReadDir(-1)
+	if _ = dir.Close(); err != nil {
+		return found, unlessAbsent(Error("list", path, err))
+	}
+	match := t.matcher(i, n)
+	for _, e := range entries {
+		name, isArchive := e.Name(), false
+		if !e.IsDir() {
+			name, isArchive = t.stem(i, name)
+		}
+		m, ok := match(name)
+		switch {
+		case !ok || strings.HasPrefix(m.Dataset+m.Version, ".") || strings.HasPrefix(m.Version, "."):
+		case i == len(t.parts)-1 && (e.IsDir() || isArchive):
+			found = append(found, m)
+		default:
+			if found, err = s.offers(found, m, i+1); err != nil {
+				return found, err
+			}
+		}
+	}
+	return found, nil
+}
+
+func unlessAbsent(err error) error {
+	if fault.Of(err) == fault.Unavailable {
+		return err
+	}
+	return nil
+}
+
+// Offers lists the versions that who can see, of one dataset or of all, in their natural order.
+// A link called latest is left out.
+func (s *Source) Offers(ctx context.Context, who Identity, dataset string) ([]Name, error) {
+	if s.Kind != Template || dataset != "" && !manifest.ValidName(dataset) {
+		return nil, nil
+	}
+	return Call(ctx, s, ask(who, OpList), func() ([]Name, error) {
+		found, err := s.offers(nil, Name{Dataset: dataset}, 0)
+		if len(found) > 0 {
+			s.Seen()
+		} else if err == nil {
+			err = s.present()
+		}
+		found = slices.DeleteFunc(found, func(n Name) bool { return n.Version == Latest && s.latestLink(n.Dataset) != "" })
+		slices.SortFunc(found, CompareNames)
+		return slices.Compact(found), err
+	})
+}
+
+// latestLink returns the version that the source's own link leads to, or "".
+func (s *Source) latestLink(dataset string) string {
+	t, at := s.template, s.template.versionPart()
+	link, err := s.locate(Name{dataset, Latest})
+	if err != nil {
+		return ""
+	}
+	entries := strings.Split(link.Real, "/")
+	if len(entries) <= len(t.parts) {
+		return ""
+	}
+	entry := entries[len(entries)-len(t.parts)+at]
+	if link.Attr.IsFile() {
+		entry, _ = t.stem(at, entry)
+	}
+	n, ok := t.matcher(at, Name{Dataset: dataset})(entry)
+	if !ok || n.Version == Latest {
+		return ""
+	}
+	if target, err := s.locate(n); err != nil || target.Real != link.Real {
+		return ""
+	}
+	return n.Version
+}
+
+// Newest returns the version that "latest" means: the source's own link of
+// that name, else the greatest version. It is "" if who can see none.
+func (s *Source) Newest(ctx context.Context, who Identity, dataset string) (string, error) {
+	linked, err := Call(ctx, s, ask(who, OpReadlink), func() (string, error) {
+		if _, err := s.locate(Name{dataset, Latest}); err != nil {
+			return "", unlessAbsent(err)
+		}
+		if version := s.latestLink(dataset); version != "" {
+			return version, nil
+		}
+		return Latest, nil
+	})
+	if linked != "" || err != nil {
+		return linked, err
+	}
+	offers, err := s.Offers(ctx, who, dataset)
+	if len(offers) == 0 {
+		return "", err
+	}
+	return offers[len(offers)-1].Version, err
+}
+
+// Search returns nil if who may look names up in the source's fixed directory.
+func (s *Source) Search(ctx context.Context, who Identity) error {
+	base := s.template.base
+	return s.Do(ctx, ask(who, OpStat), func() error { return s.absent(search(unix.AT_FDCWD, base, base)) })
+}
+
+// Enter returns nil if the source has the dataset and lets who look for its versions.
+func (s *Source) Enter(ctx context.Context, who Identity, dataset string) error {
+	t, n := s.template, Name{Dataset: dataset}
+	at := t.versionPart()
+	if at < 0 {
+		_, err := s.Locate(ctx, who, n)
+		return err
+	}
+	if slices.ContainsFunc(t.parts[:at], hasMark) {
+		dir := t.expand(n, at)
+		return s.Do(ctx, ask(who, OpStat), func() error { return s.absent(search(unix.AT_FDCWD, dir, dir)) })
+	}
+	// The version comes first, as with snapshots: a dataset exists if a version has it.
+	offers, err := s.Offers(ctx, who, dataset)
+	if err == nil && len(offers) == 0 {
+		err = fault.NotFound.Errorf("no version under %s has %s", text.Printable(t.base), text.Printable(dataset))
+	}
+	return err
+}

@@ -1,0 +1,201 @@
+package source
+
+import (
+	"errors"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"stagefs/internal/config"
+	"stagefs/internal/fault"
+	"stagefs/internal/manifest"
+	"stagefs/internal/text"
+)
+
+const (
+	maxHops   = 40 // links in one path, as in the kernel
+	maxGrafts = 8  // links to directories that are followed inside one another
+)
+
+// ErrOwnDirectory refuses a path into the daemon's mount or cache.
+var ErrOwnDirectory = errors.New("leads into the daemon's own directories")
+
+// resolver follows a path one name at a time, so that it never enters the
+// daemon's own mount, where the daemon would wait for itself.
+type resolver struct {
+	set      *Set
+	searched []string // the directories in which a name was looked up
+	stuck    string   // the path that could not be found
+}
+
+func (r *resolver) resolve(from, path string) (string, error) {
+	at, pending := from, strings.Split(path, "/")
+	if filepath.IsAbs(path) {
+		at = "/"
+	}
+	for hops := 0; len(pending) > 0; {
+		name := pending[0]
+		if pending = pending[1:]; name == "" || name == "." {
+			continue
+		}
+		r.searched = append(r.searched, at)
+		next := filepath.Join(at, name)
+		if r.set.avoided(next) {
+			return "", fault.NotFound.Errorf("%s %w", text.Printable(path), ErrOwnDirectory)
+		}
+		st, err := statx(unix.AT_FDCWD, next, 0)
+		if err != nil {
+			r.stuck = filepath.Join(next, filepath.Join(pending...))
+			return "", Error("find", r.stuck, err)
+		}
+		if st.Mode&unix.S_IFMT != unix.S_IFLNK {
+			at = next
+			continue
+		}
+		target, err := readlink(unix.AT_FDCWD, next)
+		if hops++; hops > maxHops {
+			err = unix.ELOOP
+		}
+		if err != nil {
+			return "", Error("follow", next, err)
+		}
+		if filepath.IsAbs(target) {
+			at = "/"
+		}
+		pending = append(strings.Split(target, "/"), pending...)
+	}
+	return at, nil
+}
+
+// StaysInside reports whether a link's text alone shows that it does not leave
+// a tree in which its directory lies at the given depth.
+func StaysInside(target string, depth int) bool {
+	if filepath.IsAbs(target) {
+		return false
+	}
+	descended := false
+	for name := range strings.SplitSeq(target, "/") {
+		switch name {
+		case "", ".":
+		case "..":
+			if depth--; depth < 0 || descended {
+				return false
+			}
+		default:
+			descended = true
+		}
+	}
+	return true
+}
+
+// follow decides what a link in dir becomes. One that stays in the version is
+// kept. One that comes back into it is made relative. One that leads under a
+// configured source is replaced by its target. Any other is kept and marked.
+func (t *Tree) follow(dir Where, link manifest.Attr, uncached bool) (manifest.Attr, error) {
+	home := dir.Grafts[len(dir.Grafts)-1].Real
+	if StaysInside(link.Target, strings.Count(dir.Real, "/")-strings.Count(home, "/")) {
+		return link, nil
+	}
+	r := resolver{set: t.Source.set}
+	target, err := r.resolve(dir.Real, link.Target)
+	t.Ops[OpStat].Add(int64(len(r.searched)))
+	if fault.Of(err) == fault.Unavailable {
+		return link, err
+	}
+	outside := func(path string) bool { return !config.Within(path, home) }
+	if !filepath.IsAbs(link.Target) && !slices.ContainsFunc(r.searched, outside) && (err != nil || !outside(target)) {
+		return link, nil
+	}
+	kept := link
+	if kept.Leaves = true; err != nil {
+		// That a target under a source cannot be reached may say more of this user, or of this moment, than of the link.
+		src := t.Source.set.covering(r.stuck)
+		if src == nil {
+			return kept, nil
+		}
+		kept.Refused = fault.Of(err) == fault.Permission
+		if err = unlessAbsent(src.absent(err)); errors.As(err, new(NeverSeenError)) {
+			err = nil
+		}
+		return kept, err
+	}
+	for _, g := range dir.Grafts {
+		if rest, ok := Below(g.Real, target); ok {
+			link.Target, err = filepath.Rel("/"+dir.Rel, filepath.Join("/", g.Rel, rest))
+			link.Size = int64(len(link.Target))
+			return link, err
+		}
+	}
+	encloses := func(g Graft) bool { return config.Within(g.Real, target) }
+	if len(dir.Grafts) > maxGrafts || slices.ContainsFunc(dir.Grafts, encloses) || t.Source.set.covering(target) == nil {
+		return kept, nil
+	}
+	a, err := t.describe(unix.AT_FDCWD, target, target, uncached)
+	if err != nil || !a.IsDir() && !a.IsFile() {
+		return kept, unlessAbsent(err)
+	}
+	if a.Via = target; a.IsFile() {
+		a.Nlink = 1
+	}
+	return a, t.guard(&a, r.searched)
+}
+
+// guard hides a link's target if a directory on the way to it may refuse a user whom the version admits.
+func (t *Tree) guard(a *manifest.Attr, way []string) error {
+	if !t.Source.set.Shared {
+		return nil
+	}
+	var closed []string
+	for _, dir := range way {
+		open, err := t.admitsAll(dir)
+		if err != nil {
+			return err
+		}
+		if !open {
+			closed = append(closed, dir)
+		}
+	}
+	if len(closed) > 0 {
+		a.Hidden = true
+		a.Class = classOf(a, manifest.AppendUints([]byte(strings.Join(append(closed, a.ACL), "\x00")), a.Class))
+	}
+	return nil
+}
+
+// admitsAll reports whether everyone who can enter the version can search dir.
+func (t *Tree) admitsAll(dir string) (bool, error) {
+	if config.Within(t.Real, dir) {
+		return true, nil
+	}
+	t.mu.Lock()
+	open, known := t.reachable[dir]
+	t.mu.Unlock()
+	if known {
+		return open, nil
+	}
+	a, err := t.Restat(dir)
+	if open = a.Mode&0o111 == 0o111 && a.ACL == "" && a.Class == 0; err == nil && !open {
+		var root manifest.Attr
+		root, err = t.Restat(t.Real)
+		open = a.SameAccess(&root)
+	}
+	if err != nil {
+		return false, err
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.reachable == nil || len(t.reachable) >= 4096 {
+		t.reachable = map[string]bool{}
+	}
+	t.reachable[dir] = open
+	return open, nil
+}
+
+// Forget drops what the tree remembers of the directories outside it.
+func (t *Tree) Forget() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.reachable = nil
+}

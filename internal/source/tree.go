@@ -1,0 +1,298 @@
+package source
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"stagefs/internal/fault"
+	"stagefs/internal/manifest"
+	"stagefs/internal/text"
+)
+
+// MaxEntries is the most entries that one directory may have.
+const MaxEntries = 20_000_000
+
+// Tree reads one version. Its methods block on the NAS, so they are called inside Call.
+//
+// Nothing is trusted by its path. Directories are opened without following
+// links and compared with what was recorded, and so is each file after it is
+// read, so a path that is swapped meanwhile gives ErrChanged.
+type Tree struct {
+	Source *Source
+	Real   string
+	// Ops counts the requests made, by kind.
+	Ops *OpCounts
+
+	noXattrs  atomic.Uint64 // one more than the device that is known to have none
+	mu        sync.Mutex
+	reachable map[string]bool // by directory above a link's target: whether it admits all whom the root admits
+}
+
+// OpCounts counts requests by kind.
+type OpCounts [NumOps]atomic.Int64
+
+// Graft is a part of the source that appears in the version: its root, or a link's target.
+type Graft struct{ Real, Rel string }
+
+// Where is a file's place in the version and at the source.
+type Where struct {
+	Rel, Real string
+	Grafts    []Graft // the root first, and last the one that holds the file
+}
+
+// Top returns the place of the root.
+func (t *Tree) Top() Where { return Where{Real: t.Real, Grafts: []Graft{{Real: t.Real}}} }
+
+// Child returns the place of an entry of w. via is the entry's Attr.Via.
+func (w Where) Child(name, via string) Where {
+	w.Rel = manifest.Join(w.Rel, name)
+	if via == "" {
+		w.Real = w.Real + "/" + name
+		return w
+	}
+	w.Real, w.Grafts = via, append(slices.Clip(w.Grafts), Graft{Real: via, Rel: w.Rel})
+	return w
+}
+
+// Flags and fields of the system calls with which both engines read a file.
+const (
+	// OpenFlags cannot block on a FIFO that was swapped in.
+	OpenFlags = unix.O_RDONLY | unix.O_CLOEXEC | unix.O_NOFOLLOW | unix.O_NONBLOCK | unix.O_NOCTTY
+	// RecheckFlags ask the server, not the client's cache, whether the file is still the same.
+	RecheckFlags = unix.AT_EMPTY_PATH | unix.AT_STATX_FORCE_SYNC
+	StatMask     = unix.STATX_BASIC_STATS
+)
+
+// AttrOf converts the result of statx.
+func AttrOf(st *unix.Statx_t) manifest.Attr {
+	at := func(t unix.StatxTimestamp) manifest.Time { return manifest.Time{Sec: t.Sec, Nsec: t.Nsec} }
+	a := manifest.Attr{
+		Mode: uint32(st.Mode), UID: st.Uid, GID: st.Gid, Nlink: st.Nlink, Size: int64(st.Size), Blocks: int64(st.Blocks),
+		Atime: at(st.Atime), Mtime: at(st.Mtime), Ctime: at(st.Ctime), Ino: st.Ino,
+	}
+	if kind := a.Type(); kind == unix.S_IFCHR || kind == unix.S_IFBLK {
+		a.Rdev = unix.Mkdev(st.Rdev_major, st.Rdev_minor)
+	}
+	return a
+}
+
+func statx(dirfd int, name string, flags int) (st unix.Statx_t, err error) {
+	err = retry(func() error { return unix.Statx(dirfd, name, flags|unix.AT_SYMLINK_NOFOLLOW, StatMask, &st) })
+	return st, err
+}
+
+// Stat asks the server for the basic attributes at a real path.
+func (t *Tree) Stat(path string) (manifest.Attr, error) {
+	t.Ops[OpStat].Add(1)
+	st, err := statx(unix.AT_FDCWD, path, unix.AT_STATX_FORCE_SYNC)
+	return AttrOf(&st), Error("stat", path, err)
+}
+
+// describe returns all that is recorded of name in dirfd, which lies at path.
+func (t *Tree) describe(dirfd int, name, path string, uncached bool) (manifest.Attr, error) {
+	t.Ops[OpStat].Add(1)
+	flags := unix.AT_STATX_SYNC_AS_STAT
+	if uncached {
+		flags = unix.AT_STATX_FORCE_SYNC
+	}
+	st, err := statx(dirfd, name, flags)
+	if err != nil {
+		return manifest.Attr{}, Error("stat", path, err)
+	}
+	return t.complete(&st, dirfd, name, path)
+}
+
+func (t *Tree) complete(st *unix.Statx_t, dirfd int, name, path string) (a manifest.Attr, err error) {
+	switch a = AttrOf(st); {
+	case a.Size > manifest.MaxSize:
+		err = fmt.Errorf("%s is larger than 64 TiB, the limit for one file", text.Printable(path))
+	case a.Type() == unix.S_IFLNK:
+		t.Ops[OpReadlink].Add(1)
+		a.Target, err = readlink(dirfd, name)
+		err = Error("read the link", path, err)
+	case t.Source.set.Shared && (a.IsDir() || a.IsFile()):
+		if dirfd != unix.AT_FDCWD {
+			name = "/proc/self/fd/" + strconv.Itoa(dirfd) + "/" + name
+		}
+		err = Error("read the ACL of", path, t.readACL(name, path, unix.Mkdev(st.Dev_major, st.Dev_minor), &a))
+	}
+	return a, err
+}
+
+func readlink(dirfd int, name string) (target string, err error) {
+	var buf [manifest.MaxPath + 1]byte
+	err = retry(func() error {
+		n, err := unix.Readlinkat(dirfd, name, buf[:])
+		target = string(buf[:max(n, 0)])
+		return err
+	})
+	return target, err
+}
+
+var haveOpenat2 = sync.OnceValue(func() bool {
+	fd, err := unix.Openat2(unix.AT_FDCWD, "/", &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC})
+	return err == nil && unix.Close(fd) == nil
+})
+
+// openReal opens a path that is known to hold no link.
+func openReal(path string, flags int) (fd int, err error) {
+	err = retry(func() (err error) {
+		if haveOpenat2() {
+			fd, err = unix.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{Flags: uint64(flags), Resolve: unix.RESOLVE_NO_SYMLINKS})
+		} else {
+			fd, err = unix.Open(path, flags, 0)
+		}
+		return err
+	})
+	return fd, err
+}
+
+// Dir is an open directory of a tree. It may be closed while a request that was given up still uses it.
+type Dir struct {
+	Where
+	Attr manifest.Attr // as it was when opened
+	tree *Tree
+	file *os.File
+}
+
+// OpenDir opens the directory that was recorded as want: to list it, or only to look names up.
+func (t *Tree) OpenDir(w Where, want *manifest.Attr, list bool) (*Dir, error) {
+	flags := unix.O_DIRECTORY | unix.O_CLOEXEC | unix.O_NOFOLLOW
+	if !list {
+		flags |= unix.O_PATH
+	}
+	fd, err := openReal(w.Real, flags)
+	if err != nil {
+		return nil, Error("open", w.Real, err)
+	}
+	d := &Dir{Where: w, tree: t, file: os.NewFile(uintptr(fd), w.Real), Attr: *want}
+	sync := unix.AT_STATX_FORCE_SYNC
+	if !list {
+		sync = unix.AT_STATX_SYNC_AS_STAT
+	}
+	t.Ops[OpStat].Add(1)
+	st, err := statx(fd, "", unix.AT_EMPTY_PATH|sync)
+	now := AttrOf(&st)
+	switch {
+	case err != nil:
+		err = Error("stat", w.Real, err)
+	case now.Ino != want.Ino && w.Rel == "":
+		err = cmp.Or(t.Replaced(want), ErrChanged)
+	case now.Ino != want.Ino || now.UID != want.UID && !haveOpenat2():
+		err = fmt.Errorf("%s %w", text.Printable(w.Real), ErrChanged)
+	case list && !now.Same(want):
+		d.Attr, err = t.complete(&st, fd, ".", w.Real)
+		if d.Attr.Via, d.Attr.Hidden = want.Via, want.Hidden; want.Hidden {
+			d.Attr.Class = want.Class
+		}
+	}
+	if err != nil {
+		d.Close()
+		return nil, err
+	}
+	return d, nil
+}
+
+// Close can be called twice.
+func (d *Dir) Close() { _ = d.file.Close() }
+
+// Names returns the directory's names, sorted.
+func (d *Dir) Names() ([]string, error) {
+	d.tree.Ops[OpList].Add(1)
+	var names []string
+	for len(names) <= MaxEntries {
+		more, err := d.file.Readdirnames(1 << 16)
+		if errors.Is(err, io.EOF) {
+			slices.Sort(names)
+			return slices.Compact(names), nil
+		} else if err != nil {
+			return nil, Error("list", d.Real, err)
+		}
+		names = append(names, more...)
+	}
+	return nil, fmt.Errorf("%s has more than %d entries, the limit for one directory; split it", text.Printable(d.Real), MaxEntries)
+}
+
+// snapshotDirs are where a NAS shows its snapshots inside a live tree.
+var snapshotDirs = []string{".snapshot", ".snapshots", ".snap", ".zfs"}
+
+// Describe returns what the version has under a name: for a link that leaves
+// it, that may be the link's target. An absent name gives class NotFound.
+func (d *Dir) Describe(name string, uncached bool) (a manifest.Attr, err error) {
+	path := d.Real + "/" + name
+	if len(path) > manifest.MaxPath {
+		return a, fmt.Errorf("%s is longer than %d bytes, the limit for a path", text.Printable(path), manifest.MaxPath)
+	}
+	if d.tree.Source.set.avoided(path) {
+		return a, Error("stat", path, unix.ENOENT)
+	}
+	conn, err := d.file.SyscallConn()
+	if err == nil {
+		if closed := conn.Control(func(fd uintptr) { a, err = d.tree.describe(int(fd), name, path, uncached) }); closed != nil {
+			err = closed
+		}
+	}
+	switch {
+	case err != nil:
+		return a, err
+	case a.IsDir() && slices.Contains(snapshotDirs, name):
+		return a, Error("stat", path, unix.ENOENT)
+	case a.Type() == unix.S_IFLNK:
+		return d.tree.follow(d.Where, a, uncached)
+	}
+	return a, nil
+}
+
+// Restat returns all that would be recorded now of a file that is no link.
+func (t *Tree) Restat(path string) (manifest.Attr, error) {
+	return t.describe(unix.AT_FDCWD, path, path, true)
+}
+
+// ErrReplaced means that the version's root was deleted, or is another directory by now.
+var ErrReplaced = errors.New("was removed or replaced")
+
+// Replaced returns nil if the root is still the one that was recorded, class
+// Unavailable if the NAS is missing, and ErrReplaced otherwise. It tells a
+// deletion from an outage.
+func (t *Tree) Replaced(root *manifest.Attr) error {
+	now, err := t.Stat(t.Real)
+	if err == nil && now.Ino == root.Ino {
+		return nil
+	}
+	if err != nil && fault.Of(err) != fault.NotFound {
+		return err
+	}
+	if err := t.Source.present(); err != nil {
+		return err
+	}
+	// The version's own directory, or one above it, may be where a NAS is mounted.
+	for dir := t.Real; dir != "/"; dir = filepath.Dir(dir) {
+		if isEmptyDir(dir) {
+			return fault.Unavailable.Errorf("%s is empty; check that the NAS is mounted", text.Printable(dir))
+		}
+		if _, err := os.Lstat(dir); err == nil {
+			break
+		}
+	}
+	return fault.NotFound.Errorf("%s %w", text.Printable(t.Real), ErrReplaced)
+}
+
+func isEmptyDir(dir string) bool {
+	f, err := openFile(dir, os.O_RDONLY|unix.O_DIRECTORY)
+	if err != nil {
+		return false
+	}
+	defer f.Close()
+	names, _ := f.Readdirnames(1)
+	return len(names) == 0
+}

@@ -1,0 +1,108 @@
+package source
+
+import (
+	"bufio"
+	"context"
+	"fmt"
+	"os"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// busyShare is the part of a busy node's CPUs that the daemon may use before prefetch pauses.
+	busyShare = 16
+	yieldTick = 25 * time.Millisecond
+	// longestPause lets prefetch go on even while serving alone takes more than that share.
+	longestPause = 8 * yieldTick
+	// vainPause is how long prefetch runs after a pause that nobody used.
+	vainPause = 4 * yieldTick
+)
+
+// cpuTimes is how much CPU time the daemon has used, and the node has left idle, up to a moment.
+type cpuTimes struct {
+	at        time.Time
+	own, idle time.Duration
+	cpus      int // 0 if that cannot be told
+}
+
+func measureCPU() (t cpuTimes) {
+	var own unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_PROCESS_CPUTIME_ID, &own)
+	t.at, t.own = time.Now(), time.Duration(own.Nano())
+	stat, err := os.Open("/proc/stat")
+	if err != nil {
+		return t
+	}
+	defer stat.Close()
+	lines := bufio.NewScanner(stat)
+	var skip, idle, iowait int64 // in hundredths of a second
+	if lines.Scan() {
+		_, err = fmt.Sscanf(lines.Text(), "cpu %d %d %d %d %d", &skip, &skip, &skip, &idle, &iowait)
+	}
+	for err == nil && lines.Scan() && strings.HasPrefix(lines.Text(), "cpu") {
+		t.cpus++
+	}
+	t.idle = time.Duration(idle+iowait) * 10 * time.Millisecond
+	return t
+}
+
+// yielder pauses prefetch while readers want the CPUs that it takes. A lower
+// priority for its threads would not do: they share locks with those that serve.
+type yielder struct {
+	readers atomic.Bool
+	measure func() cpuTimes
+
+	mu          sync.Mutex
+	began, last cpuTimes // of this round of work and pause, and of this tick
+	next        time.Time
+	pausedAt    time.Time // zero while prefetch runs
+}
+
+// SetReaders says whether a ready version is in use, so that prefetch should leave it the CPUs.
+func (s *Set) SetReaders(some bool) { s.yielder.readers.Store(some) }
+
+// Stall says that a reader waits for the source until end is called. Its
+// prefetch does not pause meanwhile, since that may be what the reader waits for.
+func (s *Source) Stall() (end func()) {
+	s.stalled.Add(1)
+	return func() { s.stalled.Add(-1) }
+}
+
+func (s *Source) yield(ctx context.Context) error {
+	for y := &s.set.yielder; y.readers.Load() && s.stalled.Load() == 0 && y.paused(); {
+		select {
+		case <-time.After(yieldTick):
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	return nil
+}
+
+func (y *yielder) paused() bool {
+	y.mu.Lock()
+	defer y.mu.Unlock()
+	if time.Now().Before(y.next) {
+		return !y.pausedAt.IsZero()
+	}
+	now := y.measure()
+	share := func(since cpuTimes) time.Duration { return now.at.Sub(since.at) * time.Duration(now.cpus) / busyShare }
+	busy := now.cpus > 0 && now.at.Sub(y.last.at) <= longestPause && now.idle-y.last.idle < share(y.last)
+	wasPaused := !y.pausedAt.IsZero()
+	y.last, y.next = now, now.at.Add(yieldTick)
+	if busy && now.own-y.began.own > share(y.began) && (!wasPaused || now.at.Sub(y.pausedAt) < longestPause) {
+		if !wasPaused {
+			y.pausedAt = now.at
+		}
+		return true
+	}
+	if y.began, y.pausedAt = now, (time.Time{}); wasPaused && !busy {
+		y.next = now.at.Add(vainPause)
+	}
+	return false
+}
