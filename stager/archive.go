@@ -1,0 +1,163 @@
+package stager
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"syscall"
+	"time"
+
+	"stagefs/internal/archive"
+	"stagefs/internal/buffer"
+	"stagefs/internal/fault"
+	"stagefs/internal/manifest"
+	"stagefs/internal/source"
+	"stagefs/internal/text"
+)
+
+// maxMembers is the most members that one archive may have.
+const maxMembers = 200_000_000
+
+// ArchiveRoot returns the root directory of the version that an archive file holds.
+func ArchiveRoot(file manifest.Attr) manifest.Attr {
+	return manifest.Attr{
+		Mode: syscall.S_IFDIR | 0o755, UID: file.UID, GID: file.GID, Nlink: 1, Size: 4096,
+		Atime: file.Mtime, Mtime: file.Mtime, Ctime: file.Ctime,
+	}
+}
+
+// sameArchive allows for a new hard link or mode, after which checksums have the last word.
+func (v *Version) sameArchive(now *manifest.Attr, checksummed bool) error {
+	if now.Same(&v.Root) || checksummed && now.Ino == v.Root.Ino && now.Size == v.Root.Size && now.Mtime == v.Root.Mtime {
+		return nil
+	}
+	return fault.Differs.Errorf("%s %w", text.Printable(v.Real), source.ErrReplaced)
+}
+
+// archiveReader reads the archive file, opening it again after an outage.
+type archiveReader struct {
+	ctx         context.Context
+	v           *Version
+	request     func() source.Request
+	checksummed bool
+}
+
+// readRange reads in parallel parts, and checks after each that the file is still the same.
+func (a archiveReader) readRange(dst []byte, off int64) error {
+	v, parts := a.v, 0
+	results := make(chan error, len(dst)/manifest.PieceSize+1)
+	for at := 0; at < len(dst); at, parts = at+manifest.PieceSize, parts+1 {
+		part := dst[at:min(at+manifest.PieceSize, len(dst))]
+		go func() {
+			r := readRequest(a.request(), len(part))
+			buf, err := call(a.ctx, v, r, func() (*[]byte, error) {
+				buf := buffer.Take(len(part))
+				v.Counters.Ops[source.OpOpen].Add(1)
+				now, err := source.ReadAt(v.Real, (*buf)[:len(part)], off+int64(at))
+				if moved(err) {
+					return nil, cmp.Or(v.tree.Replaced(&v.Root), v.sameArchive(&now, false))
+				} else if err != nil {
+					return nil, err
+				}
+				return buf, v.sameArchive(&now, a.checksummed)
+			})
+			if err == nil {
+				v.countRead(r, copy(part, *buf))
+				buffer.Give(buf)
+			}
+			results <- err
+		}()
+	}
+	var first error
+	for range parts {
+		first = cmp.Or(first, <-results)
+	}
+	return first
+}
+
+func (a archiveReader) ReadAt(dst []byte, off int64) (int, error) {
+	size := int(max(min(int64(len(dst)), a.v.Root.Size-off), 0))
+	if err := a.readRange(dst[:size], off); err != nil {
+		return 0, err
+	} else if size < len(dst) {
+		return size, io.EOF
+	}
+	return size, nil
+}
+
+func (a archiveReader) walk(visit func(*archive.Member, io.Reader) error) error {
+	v, settings := a.v, a.v.Source.Settings()
+	err := archive.Walk(a, v.Root.Size, archive.Options{
+		ExpandNested: v.ExpandNested, MaxExpansion: settings.MaxExpansion, MaxMembers: maxMembers,
+		Warn: func(message string) { v.warn("%s", message) },
+	}, visit)
+	if errors.Is(err, archive.ErrInvalid) {
+		return fmt.Errorf("cannot stage %s: %w", text.Printable(v.Real), err)
+	}
+	return err
+}
+
+// search is walk for a miss. Each pass holds a decompressor and its buffers, so few run at once.
+func (a archiveReader) search(visit func(*archive.Member, io.Reader) error) error {
+	if err := a.v.stager.searches.Acquire(a.ctx, 1); err != nil {
+		return err
+	}
+	defer a.v.stager.searches.Release(1)
+	return a.walk(visit)
+}
+
+var errFound = errors.New("found")
+
+// extract gets blocks of one piece out of the archive: by a ranged read if it
+// lies there verbatim, and otherwise by reading the stream up to it.
+func (v *Version) extract(ctx context.Context, r source.Request, w *want, from, to int) (got fetched, err error) {
+	a := archiveReader{ctx, v, func() source.Request { return r }, true}
+	got.data = make([]byte, to-from)
+	if w.piece.Pack != 0 {
+		err = a.readRange(got.data, w.piece.PackOffset+int64(from))
+	} else if err = a.search(func(m *archive.Member, content io.Reader) error {
+		if uint64(m.Ordinal) != w.node.Ino {
+			return nil
+		}
+		if _, err := io.CopyN(io.Discard, content, w.index*manifest.PieceSize+int64(from)); err != nil {
+			return err
+		}
+		_, err := io.ReadFull(content, got.data)
+		return cmp.Or(err, errFound)
+	}); errors.Is(err, errFound) {
+		err = nil
+	}
+	var ok bool
+	if got.piece, ok = w.matches(got.data, from); err == nil && (!ok || !w.known) {
+		err = changedError(v.Real)
+	}
+	return got, err
+}
+
+// memberAttr returns a member's attributes. Access follows the archive file, so
+// where several users read, a member is its owner's and open to all who get in.
+func (v *Version) memberAttr(m *archive.Member) manifest.Attr {
+	at := timeOf(m.Mtime)
+	a := manifest.Attr{
+		Mode: m.Mode, UID: m.UID, GID: m.GID, Nlink: 1, Size: m.Size, Blocks: (m.Size + 511) / 512, Rdev: m.Rdev,
+		Atime: at, Mtime: at, Ctime: at, Ino: uint64(m.Ordinal), Target: m.Target,
+	}
+	if a.IsDir() {
+		a.Ino, a.Size = 0, 4096
+	} else if m.Target != "" {
+		a.Size = int64(len(m.Target))
+	}
+	if v.Source.Shared() {
+		a.UID, a.GID, a.Mode = v.Root.UID, v.Root.GID, a.Mode|0o444
+		if a.IsDir() || a.Mode&0o100 != 0 {
+			a.Mode |= 0o111
+		}
+	}
+	return a
+}
+
+func timeOf(t time.Time) manifest.Time {
+	return manifest.Time{Sec: t.Unix(), Nsec: uint32(t.Nanosecond())}
+}

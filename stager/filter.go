@@ -1,0 +1,69 @@
+package stager
+
+import (
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/bmatcuk/doublestar/v4"
+
+	"stagefs/internal/fault"
+	"stagefs/internal/text"
+)
+
+// Filter picks the files to stage. A pattern that matches a directory covers
+// all below it, and one without a slash matches a name at any depth.
+// The zero value picks all.
+type Filter struct{ include, exclude []string }
+
+// NewFilter checks the patterns.
+func NewFilter(include, exclude []text.Raw) (f Filter, err error) {
+	clean := func(patterns []text.Raw) (list []string) {
+		for _, raw := range patterns {
+			pattern := strings.TrimRight(string(raw), "/")
+			if !strings.Contains(pattern, "/") {
+				pattern = "**/" + pattern
+			}
+			pattern = strings.TrimPrefix(path.Clean(pattern), "/")
+			if strings.Trim(string(raw), "/") == "" || !doublestar.ValidatePattern(pattern) {
+				err = fault.Usage.Errorf("%q is not a valid pattern; write it like train/** or *.jpg", string(raw))
+			}
+			list = append(list, pattern)
+		}
+		return list
+	}
+	f.include, f.exclude = clean(include), clean(exclude)
+	return f, err
+}
+
+// All reports whether the filter picks every file.
+func (f Filter) All() bool { return len(f.include)+len(f.exclude) == 0 }
+
+// Equal reports whether two filters have the same patterns.
+func (f Filter) Equal(g Filter) bool {
+	return slices.Equal(f.include, g.include) && slices.Equal(f.exclude, g.exclude)
+}
+
+func covers(patterns []string, rel string) bool {
+	for ; rel != "." && rel != ""; rel = path.Dir(rel) {
+		if slices.ContainsFunc(patterns, func(p string) bool { return doublestar.MatchUnvalidated(p, rel) }) {
+			return true
+		}
+	}
+	return false
+}
+
+func (f Filter) picks(rel string) bool {
+	return f.All() || (len(f.include) == 0 || covers(f.include, rel)) && !covers(f.exclude, rel)
+}
+
+// enters reports whether a directory can hold a file that is picked.
+func (f Filter) enters(rel string) bool {
+	if f.All() || covers(f.exclude, rel) {
+		return f.All()
+	}
+	return len(f.include) == 0 || slices.ContainsFunc(f.include, func(p string) bool {
+		fixed, _ := doublestar.SplitPattern(p)
+		return fixed == "." || strings.HasPrefix(rel+"/", fixed+"/") || strings.HasPrefix(fixed+"/", rel+"/")
+	})
+}

@@ -1,0 +1,257 @@
+package stager
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"stagefs/cache"
+	"stagefs/internal/fault"
+	"stagefs/internal/source"
+	"stagefs/internal/text"
+)
+
+const (
+	// A directory is described in batches, each cut into requests of a few names that run in parallel.
+	namesPerBatch   = 2048
+	namesPerRequest = 8
+)
+
+// asker makes the requests of one walk or one miss.
+type asker struct {
+	request func() source.Request
+	// busy bounds the goroutines that describe names.
+	busy chan struct{}
+	// uncached asks the server about each name, where a stale answer would pass old content off as new.
+	uncached bool
+	// answered, if set, is called after each request.
+	answered func()
+}
+
+func demand(who source.Identity) source.Request {
+	return source.Request{Who: who, Priority: source.Demand}
+}
+
+// urgent returns an asker whose requests take the fast lane once a reader waits for f.
+func (a asker) urgent(f *flight) asker {
+	plain := a.request
+	a.answered = func() { f.progress.Add(1) }
+	a.request = func() source.Request {
+		r := plain()
+		if f.wanted.Load() {
+			r.Priority, r.Turn = source.Demand, nil
+		}
+		return r
+	}
+	return a
+}
+
+func askerFor(r source.Request) asker {
+	return asker{request: func() source.Request { return r }, busy: make(chan struct{}, 96)}
+}
+
+// opened is a directory of the source with its names.
+type opened struct {
+	*source.Dir
+	names []string
+}
+
+func (v *Version) openDir(ctx context.Context, a asker, dir *cache.Node) (opened, error) {
+	w, err := v.Where(dir.Serial)
+	if err != nil {
+		return opened{}, err
+	}
+	r := a.request()
+	r.Op, r.Count = source.OpList, 4
+	return call(ctx, v, r, func() (o opened, err error) {
+		if o.Dir, err = v.tree.OpenDir(w, &dir.Attr, true); err != nil {
+			return o, err
+		}
+		if o.names, err = o.Names(); err != nil {
+			o.Close()
+		}
+		return o, err
+	})
+}
+
+// describeAll returns what the source has under some names, in order, and those that it does not have.
+func (v *Version) describeAll(ctx context.Context, a asker, dir *cache.Node, o opened, names []string) (items []cache.Item, gone []string, err error) {
+	items = make([]cache.Item, len(names))
+	caller := ctx
+	group, ctx := errgroup.WithContext(ctx)
+	step := min(max(len(names)/32, 1), namesPerRequest)
+	for at := 0; at < len(names) && ctx.Err() == nil; at += step {
+		part := names[at:min(at+step, len(names))]
+		a.busy <- struct{}{}
+		group.Go(func() error {
+			defer func() { <-a.busy }()
+			r := a.request()
+			if r.Op, r.Count = source.OpStat, len(part); v.Source.Shared() {
+				r.Count *= 2
+			}
+			d := o.Dir
+			found, err := call(ctx, v, r, func() (found []cache.Item, err error) {
+				if d == nil { // the descriptor may be stale, or of a mount that has gone
+					if d, err = v.tree.OpenDir(o.Where, &dir.Attr, false); err != nil {
+						return nil, err
+					}
+					defer d.Close()
+				}
+				defer func() { d = nil }()
+				return describeNames(d, part, a.uncached)
+			})
+			if a.answered != nil {
+				a.answered()
+			}
+			copy(items[at:], found)
+			return err
+		})
+	}
+	// A name that was never asked about must not pass for one that is gone.
+	if err := cmp.Or(group.Wait(), caller.Err()); err != nil {
+		return nil, nil, err
+	}
+	for i := range items {
+		if items[i].Name == "" {
+			gone = append(gone, names[i])
+		}
+	}
+	return slices.DeleteFunc(items, func(item cache.Item) bool { return item.Name == "" }), gone, nil
+}
+
+// describeNames returns an item for each name, which is empty if the directory does not have it.
+func describeNames(d *source.Dir, names []string, uncached bool) ([]cache.Item, error) {
+	items := make([]cache.Item, len(names))
+	for i, name := range names {
+		if attr, err := d.Describe(name, uncached); err == nil {
+			items[i] = cache.Item{Name: name, Attr: attr}
+		} else if fault.Of(err) != fault.NotFound {
+			return nil, err
+		}
+	}
+	return items, nil
+}
+
+func (v *Version) record(dir *cache.Node, w source.Where, items []cache.Item, gone []string) ([]cache.Node, error) {
+	for i := range items {
+		if items[i].Leaves && !items[i].Refused {
+			v.warnLink(w.Rel, &items[i])
+		}
+	}
+	if len(gone) > 0 {
+		if err := v.Gen.Remove(dir.Serial, gone); err != nil {
+			return nil, err
+		}
+	}
+	return v.Gen.Put(dir.Serial, items)
+}
+
+func (v *Version) warnLink(dir string, link *cache.Item) {
+	v.warn("the link %s -> %s leaves the version, and its target was not staged; it is kept as a link",
+		text.Printable(source.Where{Rel: dir}.Child(link.Name, "").Rel), text.Printable(link.Target))
+}
+
+// describe asks the source about one name, and records the answer.
+func (v *Version) describe(ctx context.Context, r source.Request, dir *cache.Node, name string) (cache.Node, error) {
+	w, err := v.Where(dir.Serial)
+	if err != nil {
+		return cache.Node{}, err
+	}
+	var items []cache.Item
+	r.Op, r.Count = source.OpStat, 2
+	err = v.steadily(ctx, r, dir, func() (err error) {
+		items, err = call(ctx, v, r, func() ([]cache.Item, error) {
+			d, err := v.tree.OpenDir(w, &dir.Attr, false)
+			if err != nil {
+				return nil, err
+			}
+			defer d.Close()
+			return describeNames(d, []string{name}, false)
+		})
+		return err
+	})
+	if err != nil {
+		return cache.Node{}, err
+	}
+	var gone []string
+	if items[0].Name == "" {
+		items, gone = nil, []string{name}
+	}
+	if _, err := v.record(dir, w, items, gone); err != nil && !errors.Is(err, cache.ErrFrozen) {
+		return cache.Node{}, err
+	}
+	return v.Gen.Lookup(dir.Serial, name)
+}
+
+// list brings the index's entries of a directory up to date, batch by batch.
+func (v *Version) list(ctx context.Context, a asker, dir *cache.Node, grew func()) error {
+	key := flightKey{dir.Serial, listing}
+	if a.request().Priority == source.Demand {
+		if v.follow(ctx, key) {
+			return nil
+		}
+		key.piece = listingNow
+	}
+	_, err := v.share(ctx, a.request(), key, func(ctx context.Context, f *flight) error {
+		a := a.urgent(f)
+		return v.steadily(ctx, a.request(), dir, func() error { return v.listOnce(ctx, a, dir, grew) })
+	})
+	return err
+}
+
+// follow lets a reader wait for the walker's listing of a directory for as long as
+// that gets on, and reports whether it succeeded. It may be far back in the queue.
+func (v *Version) follow(ctx context.Context, key flightKey) bool {
+	f := v.flights.find(key)
+	if f == nil {
+		return false
+	}
+	f.wanted.Store(true)
+	for seen := int64(-1); seen != f.progress.Load() && ctx.Err() == nil; {
+		seen = f.progress.Load()
+		select {
+		case <-f.done:
+			return f.err == nil
+		case <-time.After(100 * time.Millisecond):
+		}
+	}
+	return false
+}
+
+func (v *Version) listOnce(ctx context.Context, a asker, dir *cache.Node, grew func()) error {
+	began := time.Now()
+	o, err := v.openDir(ctx, a, dir)
+	if err != nil {
+		return err
+	}
+	defer o.Close()
+	var gone []string
+	err = v.Gen.Each(dir.Serial, func(e *cache.Entry) error {
+		if _, found := slices.BinarySearch(o.names, e.Name); !found {
+			gone = append(gone, e.Name)
+		}
+		return nil
+	})
+	if err == nil && len(gone) > 0 {
+		err = v.Gen.Remove(dir.Serial, gone)
+	}
+	for names := range slices.Chunk(o.names, min(max(len(o.names)/64, namesPerBatch), 16*namesPerBatch)) {
+		var items []cache.Item
+		if err == nil {
+			items, gone, err = v.describeAll(ctx, a, dir, o, names)
+		}
+		if err == nil {
+			_, err = v.record(dir, o.Where, items, gone)
+			grew()
+		}
+	}
+	if err == nil {
+		err = v.Gen.SetDir(dir.Serial, o.Attr, true)
+		v.markChecked(dir.Serial, began)
+	}
+	return err
+}

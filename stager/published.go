@@ -1,0 +1,348 @@
+package stager
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"stagefs/cache"
+	"stagefs/internal/buffer"
+	"stagefs/internal/fault"
+	"stagefs/internal/manifest"
+	"stagefs/internal/publish"
+	"stagefs/internal/source"
+	"stagefs/internal/text"
+)
+
+const (
+	// A reader's miss imports a manifest up to this size, and waits this long for it. A run imports any.
+	briefImportSize = 64 << 20
+	briefImportWait = 800 * time.Millisecond
+)
+
+// published is a version's use of its publication.
+type published struct {
+	imported atomic.Bool // the index is the publication's, and nothing has spoken against it
+	used     atomic.Bool
+	tried    atomic.Bool // by a miss
+
+	mu    sync.Mutex
+	found *publish.Publication
+	packs map[uint32]*source.File
+}
+
+// Published reports whether some of the index came from a publication.
+func (v *Version) Published() bool { return v.pub.used.Load() }
+
+// SetPublished restores what Published said in an earlier process.
+func (v *Version) SetPublished(used bool) { v.pub.used.Store(used) }
+
+// Release closes the files that the version holds open on the NAS. It opens them again if it needs to.
+func (v *Version) Release() {
+	v.pub.mu.Lock()
+	packs := v.pub.packs
+	v.pub.packs = nil
+	v.pub.mu.Unlock()
+	for _, f := range packs {
+		go f.Close() // a close can hang with the NAS
+	}
+}
+
+// distrust stops using a publication that turned out to be wrong.
+func (v *Version) distrust(cause error) {
+	v.pub.mu.Lock()
+	p := v.pub.found
+	v.pub.found = nil
+	v.pub.mu.Unlock()
+	v.pub.imported.Store(false)
+	if v.Release(); p != nil {
+		v.ignore(p.Dir, cause)
+	}
+}
+
+func (v *Version) ignore(dir string, cause error) {
+	v.warn("ignoring the publication %s: %v; publish the version again", text.Printable(dir), cause)
+}
+
+// usePublication imports the version's publication, and reports whether that stands in for a walk.
+func (r *run) usePublication(ctx context.Context) bool {
+	if r.Source.Settings().Published == "" {
+		return false
+	}
+	request := source.Request{Who: r.Who, Priority: r.Priority()}
+	for range 2 { // a miss may be about to decline a large one
+		_, _ = r.share(ctx, request, flightKey{piece: importing}, func(ctx context.Context, _ *flight) error {
+			if r.importPublication(ctx, request, manifest.MaxSize); ctx.Err() != nil {
+				return ctx.Err()
+			}
+			r.pub.tried.Store(true)
+			return nil
+		})
+		if r.pub.imported.Load() || len(r.Warnings()) > 0 {
+			break
+		}
+	}
+	r.pub.mu.Lock()
+	defer r.pub.mu.Unlock()
+	p := r.pub.found
+	return p != nil && r.pub.imported.Load() && !r.Walk && (r.Source.Versioned() || r.Plan.Fingerprint == p.Fingerprint)
+}
+
+// importBriefly lets the first miss of a version bring in its publication.
+func (v *Version) importBriefly(ctx context.Context, r source.Request) {
+	if v.pub.tried.Load() || v.Source.Settings().Published == "" || !v.Source.Versioned() {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, briefImportWait)
+	defer cancel()
+	_, _ = v.share(ctx, r, flightKey{piece: importing}, func(ctx context.Context, _ *flight) error {
+		v.importPublication(ctx, r, briefImportSize)
+		return nil
+	})
+	v.pub.tried.Store(true)
+}
+
+func (v *Version) importPublication(ctx context.Context, r source.Request, limit int64) {
+	if v.pub.imported.Load() {
+		return
+	}
+	dir := publish.Dir(v.Source.Settings().Published, v.Name, v.Source.Versioned())
+	r.Op, r.Count = source.OpOpen, 4
+	p, err := source.Call(ctx, v.Source, r, func() (*publish.Publication, error) { return publish.Find(dir, v.tree, v.Root) })
+	var f *source.File
+	if err == nil {
+		f, err = source.Call(ctx, v.Source, r, p.Manifest)
+	}
+	if err == nil {
+		defer func() { go f.Close() }()
+		if f.Attr.Size > limit {
+			return
+		}
+		err = v.probe(ctx, r, p)
+	}
+	if err == nil {
+		v.pub.used.Store(true)
+		v.pub.mu.Lock()
+		v.pub.found = p
+		v.pub.mu.Unlock()
+		err = v.importManifest(ctx, r, p, f)
+	}
+	v.pub.imported.Store(err == nil)
+	if err != nil && !errors.Is(err, publish.ErrNone) && !errors.Is(err, cache.ErrFrozen) && ctx.Err() == nil {
+		v.ignore(dir, err)
+		v.distrust(err)
+	}
+}
+
+func (v *Version) probe(ctx context.Context, r source.Request, p *publish.Publication) error {
+	r.Op, r.Count = source.OpStat, 1
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(16)
+	for _, probe := range p.Probes {
+		group.Go(func() error { return v.do(ctx, r, func() error { return p.Current(probe) }) })
+	}
+	return group.Wait()
+}
+
+// fileReader reads a file of the source, within its limits and with retries.
+type fileReader struct {
+	ctx  context.Context
+	v    *Version
+	r    source.Request
+	file *source.File
+}
+
+func (f fileReader) readRange(off int64, size int) (*[]byte, error) {
+	r := f.r
+	r.Op, r.Count, r.Bytes = source.OpRead, (size+1<<20-1)>>20, size
+	buf, err := call(f.ctx, f.v, r, func() (*[]byte, error) {
+		buf := buffer.Take(size)
+		return buf, f.file.ReadAt((*buf)[:size], off)
+	})
+	if err == nil {
+		f.v.countRead(r, size)
+	}
+	return buf, err
+}
+
+func (f fileReader) ReadAt(dst []byte, off int64) (int, error) {
+	size := int(min(int64(len(dst)), f.file.Attr.Size-off))
+	if size <= 0 {
+		return 0, io.EOF
+	}
+	buf, err := f.readRange(off, size)
+	if err != nil {
+		return 0, err
+	}
+	defer buffer.Give(buf)
+	if copy(dst, (*buf)[:size]) < len(dst) {
+		return size, io.EOF
+	}
+	return size, nil
+}
+
+// importer puts a manifest's entries into the index, a directory at a time.
+type importer struct {
+	v       *Version
+	dirs    map[uint64]cache.Node // by their serials in the manifest, until they are listed
+	current uint64
+	entries []*manifest.Entry
+}
+
+func (v *Version) importManifest(ctx context.Context, r source.Request, p *publish.Publication, f *source.File) error {
+	im := &importer{v: v, dirs: map[uint64]cache.Node{}}
+	sum, err := manifest.Read(io.NewSectionReader(fileReader{ctx, v, r, f}, 0, f.Attr.Size), func(e *manifest.Entry) error {
+		if !v.Source.Shared() {
+			e.ACL, e.Class, e.Hidden = "", 0, false
+		}
+		if e.Dir == 0 {
+			root, err := v.Gen.Node(cache.Root)
+			if im.dirs[e.Serial] = root; err == nil && !root.Same(&e.Attr) {
+				err = errStalePublication
+			}
+			return err
+		}
+		if e.Dir != im.current || len(im.entries) == 4*namesPerBatch {
+			if err := im.flush(ctx, r, e.Dir); err != nil {
+				return err
+			}
+		}
+		im.entries = append(im.entries, e)
+		return nil
+	})
+	if err == nil {
+		err = im.flush(ctx, r, 0)
+	}
+	if err == nil && sum.Digest() != p.Digest {
+		err = fmt.Errorf("its manifest is %w: it belongs to another publication", manifest.ErrDamaged)
+	}
+	for _, empty := range im.dirs {
+		if err == nil {
+			err = v.Gen.SetDir(empty.Serial, empty.Attr, true)
+		}
+	}
+	return err
+}
+
+var errStalePublication = errors.New("it is stale: the source has changed since")
+
+// flush records the entries so far, and goes on to the directory next.
+func (im *importer) flush(ctx context.Context, r source.Request, next uint64) error {
+	v, entries, serial := im.v, im.entries, im.current
+	if im.current, im.entries = next, im.entries[:0]; len(entries) == 0 {
+		return nil
+	}
+	dir, ok := im.dirs[serial]
+	if !ok {
+		return fmt.Errorf("its manifest is %w: a directory is out of order", manifest.ErrDamaged)
+	}
+	items := make([]cache.Item, len(entries))
+	for i, e := range entries {
+		items[i] = cache.Item{Name: e.Name, Attr: e.Attr, Pieces: e.Pieces}
+		// What the source itself has said outranks the publication. It alone may say where a link to a directory leads.
+		have, err := v.Gen.Lookup(dir.Serial, e.Name)
+		if e.Via != "" && e.IsDir() {
+			have, err = v.describe(ctx, r, &dir, e.Name)
+		}
+		if err == nil && (!have.Same(&e.Attr) || !have.SameAccess(&e.Attr) || have.Via != e.Via) ||
+			errors.Is(err, cache.ErrAbsent) && (dir.Listed || e.Via != "" && e.IsDir()) {
+			return errStalePublication
+		} else if err != nil && !errors.Is(err, cache.ErrAbsent) {
+			return err
+		}
+	}
+	w, err := v.Where(dir.Serial)
+	if err != nil {
+		return err
+	}
+	nodes, err := v.record(&dir, w, items, nil)
+	if err != nil {
+		return err
+	}
+	for i, e := range entries {
+		if e.IsDir() {
+			im.dirs[e.Serial] = nodes[i]
+		}
+	}
+	if next == serial {
+		return nil
+	}
+	delete(im.dirs, serial)
+	return v.Gen.SetDir(dir.Serial, dir.Attr, true)
+}
+
+// readPackRange reads from a published pack, and reports false if the source's own files must be used instead.
+func (v *Version) readPackRange(ctx context.Context, r source.Request, pack uint32, off int64, size int) (*[]byte, bool) {
+	v.pub.mu.Lock()
+	p, f := v.pub.found, v.pub.packs[pack]
+	v.pub.mu.Unlock()
+	if p == nil {
+		return nil, false
+	}
+	var err error
+	if f == nil {
+		f, err = v.openPack(ctx, r, p, pack)
+	}
+	var buf *[]byte
+	if err == nil {
+		buf, err = fileReader{ctx, v, r, f}.readRange(off, size)
+	}
+	if class := fault.Of(err); class == fault.Unavailable {
+		v.Release()
+	} else if err != nil && class != fault.Permission && ctx.Err() == nil && !errors.Is(err, os.ErrClosed) {
+		v.distrust(err)
+	}
+	return buf, err == nil
+}
+
+func (v *Version) openPack(ctx context.Context, r source.Request, p *publish.Publication, pack uint32) (*source.File, error) {
+	r.Op, r.Count = source.OpOpen, 2
+	_, err := v.share(ctx, r, flightKey{uint64(pack), openingPack}, func(ctx context.Context, _ *flight) error {
+		f, err := call(ctx, v, r, func() (*source.File, error) { return p.Pack(pack) })
+		if err != nil {
+			return err
+		}
+		v.pub.mu.Lock()
+		defer v.pub.mu.Unlock()
+		if v.pub.packs == nil {
+			v.pub.packs = map[uint32]*source.File{}
+		}
+		for number, old := range v.pub.packs {
+			if number == pack || len(v.pub.packs) >= maxOpenPacks {
+				delete(v.pub.packs, number)
+				go old.Close()
+			}
+		}
+		v.pub.packs[pack] = f
+		return nil
+	})
+	v.pub.mu.Lock()
+	defer v.pub.mu.Unlock()
+	if f := v.pub.packs[pack]; f != nil || err != nil {
+		return f, err
+	}
+	return nil, os.ErrClosed
+}
+
+const maxOpenPacks = 256
+
+// readPack gets blocks of one piece with one ranged read.
+func (v *Version) readPack(ctx context.Context, r source.Request, w *want, from, to int) (fetched, bool) {
+	buf, ok := v.readPackRange(ctx, r, w.piece.Pack, w.piece.PackOffset+int64(from), to-from)
+	if !ok {
+		return fetched{}, false
+	}
+	data := (*buf)[:to-from]
+	p, ok := w.matches(data, from)
+	if !ok {
+		v.distrust(fmt.Errorf("pack %d is %w near byte %d", w.piece.Pack, manifest.ErrDamaged, w.piece.PackOffset))
+	}
+	return fetched{data, p}, ok
+}

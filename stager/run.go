@@ -1,0 +1,286 @@
+package stager
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"syscall"
+
+	"stagefs/cache"
+	"stagefs/internal/fault"
+	"stagefs/internal/manifest"
+	"stagefs/internal/source"
+	"stagefs/internal/text"
+)
+
+const (
+	// maxRounds is how often a run goes over a source that keeps changing, and a file too.
+	maxRounds = 4
+	// maxFailures is how many files may fail before a run gives up on the rest.
+	maxFailures = 1000
+)
+
+// Plan says what a run does.
+type Plan struct {
+	Who      source.Identity
+	Priority func() source.Priority
+	Filter   Filter
+	// ListOnly indexes the version and fetches nothing.
+	ListOnly bool
+	// Walk looks at every file of the source, even if a publication lists them.
+	Walk bool
+	// Fingerprint, if set, is the listing that is wanted, so a publication that has it needs no walk.
+	Fingerprint string
+	// MakeRoom is called when the cache is full, and reports whether it is worth trying again.
+	MakeRoom func(ctx context.Context) bool
+}
+
+// run is one attempt to make a version local.
+type run struct {
+	*Version
+	Plan
+	asker asker
+	grew  chan struct{} // the walker has indexed more
+	full  atomic.Bool
+
+	abort    context.CancelCauseFunc
+	failures struct {
+		sync.Mutex
+		first   error
+		count   int
+		changes map[string]int // by path
+	}
+	picked atomic.Int64
+}
+
+// Run stages the version. Without a filter, it is frozen and ready if Run returns
+// nil. ErrNoRoom means that all that fits is local. Whatever the outcome, what
+// was fetched is kept, and a later run goes on from there. One run at a time.
+func (v *Version) Run(ctx context.Context, plan Plan) error {
+	v.running.Add(1)
+	defer v.running.Add(-1)
+	r := &run{Version: v, Plan: plan, asker: walkAsker(plan.Who, plan.Priority), grew: make(chan struct{}, 1)}
+	ctx, r.abort = context.WithCancelCause(ctx)
+	defer r.abort(nil)
+	var err error
+	if v.Gen.Summary() == nil {
+		v.listed.Store(false)
+		v.tree.Forget()
+		r.asker.uncached = len(v.Bases()) > 0 || v.Gen.Totals().LocalBytes > 0
+		err = r.capture(ctx)
+		if synced := v.Gen.Checkpoint(); err == nil {
+			err = synced
+		}
+	}
+	if err == nil && v.Gen.Damaged() && !plan.ListOnly {
+		var report Report
+		if report, err = v.Verify(ctx, Checks{Who: plan.Who, Priority: plan.Priority(), Repair: true}); err == nil && report.Bad > report.Repaired {
+			first := report.Problems[0]
+			for _, p := range report.Problems {
+				if !p.Repaired {
+					first = p
+				}
+			}
+			err = fault.Differs.Errorf("%s cannot be repaired (%s); stage it again with --refresh", text.Printable(first.Path), first.What)
+		}
+	}
+	return err
+}
+
+func (r *run) capture(ctx context.Context) error {
+	dirs, deep := []uint64{cache.Root}, true
+	if !r.IsArchive() && r.usePublication(ctx) {
+		dirs = nil
+	}
+	for round := 1; ; round++ {
+		trusted := dirs == nil
+		if err := r.pass(ctx, dirs, deep); err != nil || r.ListOnly {
+			return err
+		} else if !r.Filter.All() {
+			if r.picked.Load() == 0 {
+				r.warn("no file matches the patterns given to --include and --exclude")
+			}
+			return nil
+		}
+		var err error
+		switch dirs, deep = nil, false; {
+		case r.IsArchive() || trusted && r.pub.imported.Load():
+		case trusted:
+			dirs, deep = []uint64{cache.Root}, true // the publication turned out to be wrong
+		default:
+			dirs, err = r.changedDirs(ctx)
+		}
+		if err == nil && len(dirs) == 0 {
+			err = r.Gen.Freeze(ctx)
+			if incomplete, ok := errors.AsType[*cache.IncompleteError](err); ok {
+				dirs, err = incomplete.Dirs, nil
+			}
+		}
+		if err != nil || len(dirs) == 0 {
+			return err
+		} else if round == maxRounds {
+			w, _ := r.Where(dirs[0])
+			return fault.Differs.Errorf("%s keeps changing while it is staged; try again once it is written", text.Printable(w.Real))
+		}
+	}
+}
+
+// pass lists the given directories, with all below them if deep and else with
+// what is new there, and copies what is not local meanwhile.
+func (r *run) pass(ctx context.Context, dirs []uint64, deep bool) error {
+	if r.IsArchive() {
+		return r.unpack(ctx, false)
+	}
+	walked := make(chan struct{})
+	var group sync.WaitGroup
+	group.Go(func() {
+		defer close(walked)
+		complete := atomic.Bool{}
+		complete.Store(r.Filter.All())
+		if err := r.walk(ctx, dirs, func(ctx context.Context, dir *cache.Node) ([]uint64, error) {
+			below, err := r.visit(ctx, dir, deep)
+			if err != nil {
+				complete.Store(false)
+				r.fail(err)
+			}
+			return below, nil
+		}); err != nil {
+			r.abort(err)
+		} else {
+			r.listed.Store(complete.Load())
+		}
+	})
+	if !r.ListOnly {
+		if err := r.newCopier().copyAll(ctx, walked); err != nil {
+			r.abort(err)
+		}
+	}
+	group.Wait()
+	return r.outcome(ctx)
+}
+
+func (r *run) visit(ctx context.Context, dir *cache.Node, deep bool) ([]uint64, error) {
+	err := r.list(ctx, r.asker, dir, func() {
+		select {
+		case r.grew <- struct{}{}:
+		default:
+		}
+	})
+	if errors.Is(err, source.ErrChanged) || errors.Is(err, cache.ErrStale) && !r.Gen.Lost() {
+		return nil, nil // its parent has changed too, and is listed again
+	} else if err != nil {
+		return nil, err
+	}
+	w, err := r.Where(dir.Serial)
+	if err != nil {
+		return nil, err
+	}
+	return r.subdirs(dir, func(e *cache.Entry) bool {
+		if e.Node.Refused && r.Filter.picks(manifest.Join(w.Rel, e.Name)) {
+			r.fail(source.Error("follow the link", w.Real+"/"+e.Name, syscall.EACCES))
+		}
+		return e.Node.IsDir() && (deep || !e.Node.Listed) && r.Filter.enters(manifest.Join(w.Rel, e.Name))
+	})
+}
+
+// fail notes that one file or directory could not be staged. The run goes on with the others if that makes sense.
+func (r *run) fail(err error) {
+	f := &r.failures
+	f.Lock()
+	defer f.Unlock()
+	if errors.Is(err, context.Canceled) {
+		return
+	}
+	if f.count++; f.first == nil {
+		f.first = err
+	}
+	class := fault.Of(err)
+	if f.count >= maxFailures || class != fault.Permission && class != fault.Differs && class != fault.Unavailable ||
+		class == fault.Unavailable && f.count >= 8 {
+		r.abort(err)
+	}
+}
+
+// changed counts a change of a file during its copy, and reports whether to try it again.
+func (r *run) changed(path string) bool {
+	f := &r.failures
+	f.Lock()
+	defer f.Unlock()
+	if f.changes == nil || len(f.changes) > 1<<16 {
+		f.changes = map[string]int{}
+	}
+	f.changes[path]++
+	return f.changes[path] < maxRounds
+}
+
+func (r *run) outcome(ctx context.Context) error {
+	f := &r.failures
+	f.Lock()
+	defer f.Unlock()
+	switch cause := context.Cause(ctx); {
+	case errors.Is(cause, source.ErrReplaced) || f.first == nil && cause != nil:
+		return cause
+	case f.count > 1 && cause == nil:
+		return fmt.Errorf("%w (and %d more)", f.first, f.count-1)
+	case f.first != nil:
+		return f.first
+	case r.full.Load():
+		return cache.ErrNoRoom
+	}
+	return nil
+}
+
+// changedDirs compares every directory with the source once more, and returns those that differ.
+func (r *run) changedDirs(ctx context.Context) (dirs []uint64, err error) {
+	var mu sync.Mutex
+	err = r.walk(ctx, []uint64{cache.Root}, func(ctx context.Context, dir *cache.Node) ([]uint64, error) {
+		w, err := r.Where(dir.Serial)
+		if err != nil {
+			return nil, err
+		}
+		now, err := call(ctx, r.Version, r.asker.request(), func() (manifest.Attr, error) { return r.tree.Stat(w.Real) })
+		if err != nil && !moved(err) {
+			return nil, err
+		}
+		if err != nil || !dir.Listed || !now.Same(&dir.Attr) {
+			mu.Lock()
+			dirs = append(dirs, dir.Serial)
+			mu.Unlock()
+		}
+		return r.subdirs(dir, nil)
+	})
+	return dirs, err
+}
+
+// reserve makes room for a piece, evicting if the plan allows. ErrNoRoom means that the run is full.
+func (r *run) reserve(ctx context.Context, try func() (*cache.Slot, error), drain func()) (*cache.Slot, error) {
+	for drained := false; !r.full.Load(); {
+		slot, err := try()
+		if !errors.Is(err, cache.ErrNoRoom) {
+			return slot, err
+		}
+		// Pieces in flight may turn out to be holes, which give their room back.
+		if !r.MakeRoom(ctx) {
+			r.full.Store(drained)
+			drain()
+			drained = true
+		}
+	}
+	return nil, cache.ErrNoRoom
+}
+
+// Fingerprint returns the fingerprint of the listing that the index has.
+func (v *Version) Fingerprint() (string, error) {
+	if sum := v.Gen.Summary(); sum != nil {
+		return sum.Fingerprint(), nil
+	}
+	summer := manifest.NewSummer()
+	err := v.Gen.Walk(func(path string, _ uint64, e *cache.Entry) error {
+		summer.Add(path, &manifest.Entry{Attr: e.Node.Attr})
+		return nil
+	})
+	sum := summer.Summary()
+	return sum.Fingerprint(), err
+}

@@ -1,0 +1,120 @@
+package stager
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+
+	"stagefs/cache"
+	"stagefs/internal/manifest"
+	"stagefs/internal/source"
+)
+
+// Change says how a path at the source differs from the generation.
+type Change string
+
+// The kinds of change.
+const (
+	Added         Change = "added at the source"
+	Removed       Change = "removed from the source"
+	Modified      Change = "changed at the source"
+	AccessChanged Change = "has other permissions at the source"
+)
+
+// Survey compares what the index has with the source's present listing, and
+// changes neither. It calls differs, one call at a time, until that returns an error.
+func (v *Version) Survey(ctx context.Context, who source.Identity, priority source.Priority, differs func(path string, c Change) error) error {
+	a := walkAsker(who, func() source.Priority { return priority })
+	a.uncached = true
+	v.tree.Forget()
+	root, err := call(ctx, v, a.request(), func() (manifest.Attr, error) {
+		if err := v.tree.Replaced(&v.Root); err != nil {
+			return manifest.Attr{}, err
+		}
+		return v.tree.Restat(v.Real)
+	})
+	switch {
+	case errors.Is(err, source.ErrReplaced):
+		return differs("", Removed)
+	case err != nil:
+		return err
+	case v.IsArchive() && (!root.Same(&v.Root) || v.ExpandNested != v.Source.Settings().ExpandNested):
+		return differs("", Modified)
+	case v.IsArchive():
+		return nil
+	}
+	var mu sync.Mutex
+	report := func(path string, c Change) error {
+		mu.Lock()
+		defer mu.Unlock()
+		return differs(path, c)
+	}
+	return v.walk(ctx, []uint64{cache.Root}, func(ctx context.Context, dir *cache.Node) ([]uint64, error) {
+		if dir.Serial == cache.Root && !root.SameAccess(&dir.Attr) {
+			if err := report("", Modified); err != nil { // the gate, not the record, applies the root's permissions
+				return nil, err
+			}
+		}
+		below, err := v.surveyDir(ctx, a, dir, report)
+		if moved(err) {
+			if err = v.do(ctx, a.request(), func() error { return v.tree.Replaced(&v.Root) }); err == nil {
+				w, _ := v.Where(dir.Serial)
+				err = report(w.Rel, Modified)
+			}
+		}
+		return below, err
+	})
+}
+
+func (v *Version) surveyDir(ctx context.Context, a asker, dir *cache.Node, report func(string, Change) error) (below []uint64, err error) {
+	o, err := v.openDir(ctx, a, dir)
+	if err != nil {
+		return nil, err
+	}
+	defer o.Close()
+	err = v.Gen.Each(dir.Serial, func(e *cache.Entry) error {
+		if _, found := slices.BinarySearch(o.names, e.Name); !found {
+			return report(manifest.Join(o.Rel, e.Name), Removed)
+		}
+		return nil
+	})
+	for names := range slices.Chunk(o.names, namesPerBatch) {
+		var items []cache.Item
+		if err == nil {
+			items, _, err = v.describeAll(ctx, a, dir, o, names)
+		}
+		for i := 0; i < len(items) && err == nil; i++ {
+			now := &items[i]
+			have, absent := v.Gen.Lookup(dir.Serial, now.Name)
+			path, alike := manifest.Join(o.Rel, now.Name), absent == nil && have.Ino == now.Ino && have.Via == now.Via && have.Type() == now.Type()
+			switch {
+			case errors.Is(absent, cache.ErrAbsent):
+				if dir.Listed {
+					err = report(path, Added)
+				}
+			case absent != nil:
+				err = absent
+			case !have.SameAccess(&now.Attr):
+				err = report(path, AccessChanged)
+			case !alike || have.Target != now.Target || !have.IsDir() && !have.Same(&now.Attr):
+				err = report(path, Modified)
+			}
+			if alike && have.IsDir() {
+				below = append(below, have.Serial)
+			}
+		}
+	}
+	return below, err
+}
+
+var errDiffers = errors.New("differs")
+
+// Changed reports whether the source differs from the generation in any way.
+func (v *Version) Changed(ctx context.Context, who source.Identity, priority source.Priority) (bool, error) {
+	err := v.Survey(ctx, who, priority, func(string, Change) error { return errDiffers })
+	if errors.Is(err, errDiffers) {
+		return true, nil
+	}
+	return false, err
+}
