@@ -1,0 +1,208 @@
+package fusefs
+
+import (
+	"bufio"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"runtime"
+	"slices"
+	"strconv"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+)
+
+// Whatever can wait for this server's own answers is done by a helper, a short
+// run of the same binary. A thread of the server that waited so could not be
+// killed, and would keep the cache locked against the successor who could answer.
+
+const (
+	helperName  = "stagefs-helper"
+	helpMount   = "mount"   // PATH NODE
+	helpAttach  = "attach"  // PATH NODE, with a detached mount in place of the connection
+	helpUnmount = "unmount" // PATH
+	helpBusy    = "busy"    // PATH
+	helpNotify  = "notify"  // messages for the kernel on standard input
+	helpWarm    = "warm"    // PATH READ-LARGE-FILES READ-ACLS SHARED
+
+	helperDevice = 3
+	batchSize    = 128 << 10
+	helperLimit  = 5 * time.Second
+	// helperGID keeps a root helper's requests out of the metrics.
+	helperGID = 1<<32 - 3
+)
+
+// help runs a helper, whose exit code is an errno. It gets a connection's descriptor
+// unless c is nil, as it must be for one that makes requests: should the daemon die,
+// that helper would wait for good on a connection which only it keeps alive.
+func (s *Server) help(ctx context.Context, c *conn, input io.Reader, args ...string) error {
+	runtime.LockOSThread() // the helper is killed when the thread that started it ends
+	defer runtime.UnlockOSThread()
+	cmd := &exec.Cmd{
+		Path: "/proc/self/exe", Args: append([]string{helperName}, args...), Dir: "/",
+		SysProcAttr: &syscall.SysProcAttr{Pdeathsig: unix.SIGKILL},
+	}
+	feed, err := startHelper(cmd, c)
+	if err != nil {
+		return fmt.Errorf("starting a helper to %s: %w", args[0], err)
+	}
+	exited := make(chan error, 1)
+	go func() {
+		var err error
+		if input != nil {
+			_, err = io.Copy(feed, input)
+		}
+		_ = feed.Close()
+		if failed := cmd.Wait(); failed != nil {
+			if err = failed; cmd.ProcessState.ExitCode() > 0 {
+				err = unix.Errno(cmd.ProcessState.ExitCode())
+			}
+		}
+		exited <- err
+	}()
+	select {
+	case err = <-exited:
+	case <-ctx.Done():
+		// A notification that waits for a lock is left to arrive late.
+		if err = ctx.Err(); args[0] != helpNotify {
+			_ = cmd.Process.Kill()
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("helper to %s: %w", args[0], err)
+	}
+	return nil
+}
+
+func startHelper(cmd *exec.Cmd, c *conn) (feed io.WriteCloser, err error) {
+	if c != nil {
+		// A copy, since os.File would close the original. Its blocking mode stays as it is.
+		var fd int
+		if err := c.use(func(device int) (err error) {
+			fd, err = unix.FcntlInt(uintptr(device), unix.F_DUPFD_CLOEXEC, 0)
+			return err
+		}); err != nil {
+			return nil, err
+		}
+		cmd.ExtraFiles = []*os.File{os.NewFile(uintptr(fd), "/dev/fuse")}
+		defer cmd.ExtraFiles[0].Close()
+	}
+	if feed, err = cmd.StdinPipe(); err != nil {
+		return nil, err
+	}
+	return feed, cmd.Start()
+}
+
+// goUncounted takes helperGID. The change cancels the signal for the daemon's death, so that is asked for again.
+func goUncounted() {
+	parent := os.Getppid()
+	runtime.LockOSThread()
+	_ = syscall.Setegid(helperGID) // or else its requests count
+	if _ = unix.Prctl(unix.PR_SET_PDEATHSIG, uintptr(unix.SIGKILL), 0, 0, 0); os.Getppid() != parent {
+		os.Exit(int(unix.ESRCH))
+	}
+}
+
+// RunHelper does a helper's work and exits, if the process was started as one.
+func RunHelper() {
+	if len(os.Args) < 2 || os.Args[0] != helperName {
+		return
+	}
+	var err error
+	switch args := os.Args[2:]; {
+	case os.Args[1] == helpMount && len(args) == 2:
+		err = mountOver(args[0], args[1], func(dir int) error {
+			return mountDirectly(helperDevice, "/proc/self/fd/"+strconv.Itoa(dir), true)
+		})
+	case os.Args[1] == helpAttach && len(args) == 2:
+		goUncounted()
+		err = mountOver(args[0], args[1], attachDoor)
+	case os.Args[1] == helpUnmount && len(args) == 1:
+		err = unix.Unmount(args[0], unix.UMOUNT_NOFOLLOW)
+	case os.Args[1] == helpBusy && len(args) == 1:
+		// Of a mount that is not busy this only sets a mark, and any use clears that.
+		_ = unix.Access(args[0], unix.F_OK)
+		if err = unix.Unmount(args[0], unix.MNT_EXPIRE|unix.UMOUNT_NOFOLLOW); errors.Is(err, unix.EAGAIN) {
+			err = nil
+		}
+	case os.Args[1] == helpWarm && len(args) == 4:
+		if args[3] == "true" { // a private mount admits only its owner's exact IDs
+			goUncounted()
+		}
+		warmTree(args[0], args[1] == "true", args[2] == "true")
+	default:
+		err = forward(os.Stdin)
+	}
+	errno, ok := errors.AsType[unix.Errno](err)
+	if err != nil && !ok {
+		errno = unix.EIO
+	}
+	os.Exit(int(errno))
+}
+
+// mountOver mounts on the directory at path, if that is still the given node or the node is 0.
+func mountOver(path, node string, mount func(dir int) error) error {
+	dir, err := unix.Open(path, unix.O_PATH|unix.O_DIRECTORY|unix.O_NOFOLLOW, 0)
+	var st unix.Stat_t
+	if err == nil {
+		err = unix.Fstat(dir, &st)
+	}
+	if err != nil {
+		return err
+	} else if node != "0" && strconv.FormatUint(st.Ino, 10) != node {
+		return unix.ESTALE
+	}
+	return mount(dir)
+}
+
+// forward writes each message to the kernel, in no particular order. The kernel
+// ignores those about what it does not have cached.
+func forward(from *os.File) error {
+	_, _ = unix.FcntlInt(from.Fd(), unix.F_SETPIPE_SZ, 1<<20)
+	in := bufio.NewReaderSize(from, batchSize)
+	var reading sync.Mutex
+	var writers errgroup.Group
+	for range min(runtime.NumCPU(), 4) {
+		writers.Go(func() (err error) {
+			for batch := []byte(nil); ; {
+				reading.Lock()
+				batch, err = readBatch(in, batch[:0])
+				if reading.Unlock(); err != nil || len(batch) == 0 {
+					return err
+				}
+				for rest := batch; len(rest) > 0; rest = rest[binary.NativeEndian.Uint32(rest):] {
+					if _, err := unix.Write(helperDevice, rest[:binary.NativeEndian.Uint32(rest)]); err != nil && !errors.Is(err, unix.ENOENT) {
+						return err
+					}
+				}
+			}
+		})
+	}
+	return writers.Wait()
+}
+
+// readBatch appends whole messages to batch, and none at the end of the input.
+func readBatch(in *bufio.Reader, batch []byte) ([]byte, error) {
+	for len(batch) < batchSize {
+		head, err := in.Peek(4)
+		if errors.Is(err, io.EOF) {
+			break
+		} else if err != nil {
+			return nil, err
+		}
+		at, size := len(batch), int(binary.NativeEndian.Uint32(head))
+		batch = slices.Grow(batch, size)[:at+size]
+		if _, err := io.ReadFull(in, batch[at:]); err != nil {
+			return nil, err
+		}
+	}
+	return batch, nil
+}

@@ -1,0 +1,40 @@
+package fusefs
+
+import (
+	"unsafe"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+)
+
+// errWouldWait never reaches the kernel.
+const errWouldWait = fuse.EAGAIN
+
+// answerAtOnce answers a RELEASE, or an OPEN that needs no source, and returns the
+// size of the reply or else 0. These are all that a warm epoch asks of the main mount,
+// and for them go-fuse's allocations and its table of interruptible requests are of no use.
+func (fs *fileSystem) answerAtOnce(in, out []byte) (size int) {
+	request, reply := unsafe.Pointer(&in[0]), (*fuse.OutHeader)(unsafe.Pointer(&out[0]))
+	h, status := (*fuse.InHeader)(request), fuse.OK
+	if h.Opcode != opOpen && h.Opcode != opRelease {
+		return 0
+	}
+	defer func() {
+		if cause := recover(); cause != nil {
+			size, status = outHeaderSize, fs.server.panicked(cause)
+		}
+		*reply = fuse.OutHeader{Length: uint32(size), Status: -int32(status), Unique: h.Unique}
+	}()
+	if h.Opcode == opRelease {
+		fs.Release(nil, (*fuse.ReleaseIn)(request))
+		return outHeaderSize
+	}
+	opened := (*fuse.OpenOut)(unsafe.Pointer(&out[outHeaderSize]))
+	*opened = fuse.OpenOut{}
+	switch status = fs.Open(nil, (*fuse.OpenIn)(request), opened); status {
+	case fuse.OK:
+		return outHeaderSize + int(unsafe.Sizeof(*opened))
+	case errWouldWait:
+		return 0
+	}
+	return outHeaderSize
+}
