@@ -1,0 +1,47 @@
+package daemon
+
+import (
+	"log/slog"
+	"os"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"syscall"
+)
+
+// injectedFault returns the cache's hook for testing faults, or nil unless
+// STAGEFS_FAULT names a file. Whenever that file holds "ACTION N", the Nth step
+// from then on that writes to the cache is hit, and the file is renamed to
+// FILE.hit. The actions are fail (EIO), full (ENOSPC), kill, stop and panic.
+func injectedFault(log *slog.Logger) func(step string) error {
+	trigger := os.Getenv("STAGEFS_FAULT")
+	if trigger == "" {
+		return nil
+	}
+	var steps atomic.Int64
+	return func(step string) error {
+		order, err := os.ReadFile(trigger)
+		if err != nil {
+			steps.Store(0)
+			return nil
+		}
+		action, number, _ := strings.Cut(strings.TrimSpace(string(order)), " ")
+		if n, _ := strconv.ParseInt(number, 10, 64); steps.Add(1) != n || os.Rename(trigger, trigger+".hit") != nil {
+			return nil
+		}
+		steps.Store(0)
+		log.Warn("injecting a fault", "action", action, "step", step)
+		switch action {
+		case "kill":
+			_ = syscall.Kill(os.Getpid(), syscall.SIGKILL)
+		case "stop":
+			_ = syscall.Kill(os.Getpid(), syscall.SIGSTOP)
+		case "panic":
+			go func() { panic("injected at the step: " + step) }()
+			select {}
+		case "full":
+			return syscall.ENOSPC
+		}
+		return syscall.EIO
+	}
+}

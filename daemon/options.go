@@ -1,0 +1,29 @@
+package daemon
+
+import (
+	"log/slog"
+
+	"stagefs/internal/config"
+	"stagefs/internal/keeper"
+)
+
+// Options says what Run serves.
+type Options struct {
+	Config  config.Config
+	Version string
+	Log     *slog.Logger
+
+	// Single, if set, is one directory or archive that is served at the root of
+	// the mount, to the calling user alone. Config.Sources is then empty, and
+	// Config.Roots says where symbolic links may be followed.
+	Single *config.Source
+
+	// Keeper holds the mounts while no process serves them.
+	Keeper *keeper.Client
+
+	// Reload reads the configuration again, on SIGHUP. It may be nil.
+	Reload func() (config.Config, error)
+
+	// Ready is called once reads and the control socket work. It may be nil and must not block.
+	Ready func(takenOver bool)
+}

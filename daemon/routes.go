@@ -1,0 +1,189 @@
+package daemon
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"net/http"
+	"os"
+	"sync"
+	"time"
+
+	"stagefs/cache"
+	"stagefs/internal/api"
+	"stagefs/internal/catalog"
+	"stagefs/internal/fault"
+	"stagefs/internal/source"
+	"stagefs/internal/text"
+)
+
+const (
+	maxRequestSize = 1 << 20
+	// ioLimit is how long a client may take to send its request, or to take one event.
+	ioLimit = 30 * time.Second
+)
+
+// streaming serves a route whose work reports progress.
+func streaming[Q, R any](d *daemon, work func(context.Context, catalog.Caller, Q, func([]api.Status)) (R, error)) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		p, ok := r.Context().Value(peerKey{}).(*peer)
+		if !ok {
+			return
+		}
+		control := http.NewResponseController(w)
+		send := func(event api.Event[R]) {
+			// A client that has gone ends the request through its context.
+			_ = control.SetWriteDeadline(time.Now().Add(ioLimit))
+			_ = json.NewEncoder(w).Encode(event)
+			_ = control.Flush()
+		}
+		w.Header().Set("Content-Type", "application/x-ndjson")
+		var request Q
+		var result R
+		err := p.refusal
+		if err == nil {
+			_ = control.SetReadDeadline(time.Now().Add(ioLimit))
+			err = decode(r.Body, &request)
+			_ = control.SetReadDeadline(time.Time{})
+		}
+		if err == nil {
+			result, err = work(r.Context(), p.caller, request, func(versions []api.Status) { send(api.Event[R]{Progress: versions}) })
+		}
+		if errors.Is(err, cache.ErrNoRoom) {
+			err = fault.NoSpace.Errorf("%w", err)
+		}
+		if err == nil {
+			send(api.Event[R]{Result: &result})
+		} else if r.Context().Err() == nil {
+			d.metrics.failed(err)
+			send(api.Event[R]{Error: api.ErrorOf(err)})
+		}
+	}
+}
+
+func decode[Q any](body io.Reader, request *Q) error {
+	data, err := io.ReadAll(io.LimitReader(body, maxRequestSize+1))
+	if len(data) > maxRequestSize {
+		return fault.Usage.Errorf("the request is larger than %d bytes, the limit", maxRequestSize)
+	} else if err == nil && len(data) > 0 {
+		err = json.Unmarshal(data, request)
+	}
+	if err != nil {
+		return fault.Usage.Errorf("cannot read the request: %w", err)
+	}
+	return nil
+}
+
+func plain[Q, R any](d *daemon, work func(context.Context, catalog.Caller, Q) (R, error)) http.HandlerFunc {
+	return streaming(d, func(ctx context.Context, caller catalog.Caller, request Q, _ func([]api.Status)) (R, error) {
+		return work(ctx, caller, request)
+	})
+}
+
+func (d *daemon) routes() http.Handler {
+	mux, c := d.webRoutes(), d.catalog
+	for route, handler := range map[string]http.HandlerFunc{
+		api.RouteInfo:    plain(d, func(context.Context, catalog.Caller, api.Empty) (api.Info, error) { return d.info(), nil }),
+		api.RouteStage:   streaming(d, c.Stage),
+		api.RouteStatus:  plain(d, c.Status),
+		api.RouteList:    plain(d, c.List),
+		api.RouteResolve: plain(d, c.Resolve),
+		api.RouteEvict:   plain(d, c.Evict),
+		api.RoutePin:     plain(d, c.Pin),
+		api.RouteUnpin:   plain(d, c.Unpin),
+		api.RouteRelease: plain(d, c.Release),
+		api.RouteVerify:  plain(d, c.Verify),
+		api.RouteDiff:    plain(d, c.Diff),
+		api.RouteRecheck: plain(d, c.Recheck),
+		api.RouteLimit:   plain(d, d.limit),
+		api.RoutePublish: streaming(d, c.Publish),
+		api.RouteSample:  plain(d, d.sampler()),
+	} {
+		mux.Handle("POST "+route, handler)
+	}
+	return mux
+}
+
+func limitsOf(l source.Limits) api.Limits {
+	return api.Limits{BytesPerSecond: l.Bytes, RequestsPerSecond: l.Requests}
+}
+
+func (d *daemon) info() api.Info {
+	cfg, usage := d.cfg(), d.store.Usage()
+	info := api.Info{
+		Version: d.opt.Version, PID: os.Getpid(), Mount: text.Raw(cfg.Mount), CacheDir: text.Raw(cfg.CacheDir), MetricsAddr: d.web.address(),
+		Engine: d.stager.Engine(), Shared: d.shared, Passthrough: d.server.Passthrough(), Resend: d.server.Resend(),
+		CapacityBytes: usage.Capacity, UsedBytes: usage.Used, RoomBytes: d.catalog.Room(),
+		Limits: limitsOf(d.sources.Limits()), Sources: []api.SourceInfo{},
+	}
+	for _, src := range d.sources.All() {
+		s := src.Settings()
+		info.Sources = append(info.Sources, api.SourceInfo{
+			Name: text.Raw(s.Name), Path: text.Raw(s.Path), Published: text.Raw(s.Published), Up: src.Up(), Limits: limitsOf(src.Limits()),
+		})
+	}
+	if err := d.health.check(d.store, healthAge); err != nil {
+		info.Problems = append(info.Problems, text.Raw(err.Error()))
+	} else if usage.DiskFull {
+		info.Problems = append(info.Problems, "the cache disk is full, so what is not local is read from the source")
+	}
+	return info
+}
+
+type limited interface {
+	Limits() source.Limits
+	SetLimits(source.Limits)
+}
+
+// limit changes rate limits until the next reload or restart.
+func (d *daemon) limit(_ context.Context, caller catalog.Caller, req api.LimitRequest) (api.Info, error) {
+	var target limited = d.sources
+	if req.Source != "" {
+		var names []string
+		target = nil
+		for _, src := range d.sources.All() {
+			s := src.Settings()
+			if names = append(names, s.Name); s.Name == string(req.Source) || s.Path == string(req.Source) {
+				target = src
+			}
+		}
+		if target == nil {
+			return api.Info{}, fault.NotFound.Errorf("no source %s; did you mean %s?", text.Printable(req.Source), text.Printable(text.Nearest(string(req.Source), names)))
+		}
+	}
+	if req.BytesPerSecond == nil && req.RequestsPerSecond == nil {
+		return d.info(), nil
+	} else if err := caller.Operator("change a limit"); err != nil {
+		return api.Info{}, err
+	}
+	limits := target.Limits()
+	if req.BytesPerSecond != nil {
+		limits.Bytes = *req.BytesPerSecond
+	}
+	if req.RequestsPerSecond != nil {
+		limits.Requests = *req.RequestsPerSecond
+	}
+	if limits.Bytes < 0 || limits.Requests < 0 {
+		return api.Info{}, fault.Usage.Errorf("a limit cannot be negative; 0 lifts it")
+	}
+	target.SetLimits(limits)
+	return d.info(), nil
+}
+
+// sampler measures the cache disk for one caller at a time.
+func (d *daemon) sampler() func(context.Context, catalog.Caller, api.SampleRequest) (api.Sample, error) {
+	var one sync.Mutex
+	return func(ctx context.Context, _ catalog.Caller, req api.SampleRequest) (api.Sample, error) {
+		one.Lock()
+		defer one.Unlock()
+		if err := ctx.Err(); err != nil {
+			return api.Sample{}, err
+		}
+		speed, err := d.store.Sample(ctx, req.Concurrency, req.ReadBytes)
+		return api.Sample{
+			BytesPerSecond: speed.ReadBytesPerSecond, OpensPerSecond: speed.ReadsPerSecond,
+			P99Seconds: speed.P99.Seconds(), WriteBytesPerSecond: speed.WriteBytesPerSecond,
+		}, err
+	}
+}

@@ -1,0 +1,139 @@
+package daemon
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"golang.org/x/net/netutil"
+
+	"stagefs/cache"
+	"stagefs/internal/fault"
+)
+
+const (
+	// healthAge is how old a check of the disk may be for status and metrics. /healthz makes a new one.
+	healthAge   = 5 * time.Second
+	healthLimit = 3 * time.Second
+)
+
+// diskHealth checks the cache disk, with at most one check stuck on it.
+type diskHealth struct {
+	mu      sync.Mutex
+	running chan struct{}
+	err     error
+	at      time.Time
+}
+
+func (h *diskHealth) check(store *cache.Store, age time.Duration) error {
+	h.mu.Lock()
+	if h.running == nil && time.Since(h.at) >= age {
+		done := make(chan struct{})
+		h.running, h.at = done, time.Now()
+		go func() {
+			err := store.Check()
+			h.mu.Lock()
+			defer h.mu.Unlock()
+			h.err, h.running = err, nil
+			close(done)
+		}()
+	}
+	running, deadline := h.running, h.at.Add(healthLimit)
+	h.mu.Unlock()
+	// A busy disk is slow to sync, and holds up only a caller who asked for a new check.
+	wait := time.Until(deadline)
+	if age > 0 {
+		wait = min(wait, 5*time.Millisecond)
+	}
+	if running != nil {
+		select {
+		case <-running:
+		case <-time.After(wait):
+			if !time.Now().Before(deadline) {
+				return errors.New("the cache disk does not answer")
+			}
+		}
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.err != nil {
+		return fmt.Errorf("the cache disk has failed: %w", h.err)
+	}
+	return nil
+}
+
+func (d *daemon) webRoutes() *http.ServeMux {
+	answer := func(check func() error) http.HandlerFunc {
+		return func(w http.ResponseWriter, _ *http.Request) {
+			if err := check(); err != nil {
+				http.Error(w, err.Error(), http.StatusServiceUnavailable)
+			} else {
+				_, _ = fmt.Fprintln(w, "ok")
+			}
+		}
+	}
+	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", promhttp.HandlerFor(d.metrics.registry, promhttp.HandlerOpts{MaxRequestsInFlight: 8}))
+	mux.Handle("GET /healthz", answer(func() error { return d.health.check(d.store, 0) }))
+	mux.Handle("GET /readyz", answer(func() error {
+		if !d.server.Serving() {
+			return errors.New("the mount is not being served")
+		}
+		return nil
+	}))
+	return mux
+}
+
+// web is the TCP listener for metrics and health checks, if there is one.
+type web struct {
+	listener net.Listener
+	server   *http.Server
+	served   sync.WaitGroup
+}
+
+func (d *daemon) listenWeb(takenOver bool) (*web, error) {
+	address := d.cfg().MetricsAddr
+	if address == "" {
+		return &web{}, nil
+	}
+	listener, err := net.Listen("tcp", address)
+	// The last process may take a moment to let go of the port.
+	for tries := 0; err != nil && takenOver && tries < 50; tries++ {
+		time.Sleep(10 * time.Millisecond)
+		listener, err = net.Listen("tcp", address)
+	}
+	if err != nil && takenOver {
+		d.log.Error("cannot serve metrics; the mount goes on without them", "error", err)
+		return &web{}, nil
+	} else if err != nil {
+		return nil, fault.Usage.Errorf("cannot serve metrics: %w; choose another metrics address", err)
+	}
+	w := &web{listener: netutil.LimitListener(listener, 256), server: newHTTPServer(d.webRoutes(), d.log)}
+	w.server.WriteTimeout = ioLimit
+	return w, nil
+}
+
+func (w *web) address() string {
+	if w.listener == nil {
+		return ""
+	}
+	return w.listener.Addr().String()
+}
+
+func (w *web) start() {
+	if w.listener != nil {
+		w.served.Go(func() { _ = w.server.Serve(w.listener) }) // it ends with close
+	}
+}
+
+func (w *web) close() {
+	if w.listener != nil {
+		_ = w.server.Close()
+		_ = w.listener.Close()
+		w.served.Wait()
+	}
+}

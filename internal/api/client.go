@@ -1,0 +1,253 @@
+package api
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"syscall"
+	"time"
+
+	"stagefs/internal/fault"
+	"stagefs/internal/text"
+)
+
+const (
+	// refusedFor is how long a socket that exists may refuse connections, as it does during a restart.
+	refusedFor = time.Second
+	// reconnectFor is how long a stage request waits for a daemon that went away to come back.
+	reconnectFor = 30 * time.Second
+	retryEvery   = 50 * time.Millisecond
+)
+
+// errBroken marks a request that may have reached the daemon and got no final answer.
+var errBroken = errors.New("lost the connection to the daemon")
+
+// Client talks to one daemon. It keeps no connection between calls, and is safe for concurrent use.
+// Its errors carry a fault.Class: the daemon's own, Unreachable, or Timeout once a context's deadline has passed.
+type Client struct {
+	socket    string
+	http      http.Client
+	reconnect time.Duration
+}
+
+// NewClient returns a client of the daemon that listens on socket.
+func NewClient(socket string) *Client {
+	c := &Client{socket: socket, reconnect: reconnectFor}
+	c.http.Transport = &http.Transport{DialContext: c.dial, DisableKeepAlives: true, DisableCompression: true}
+	return c
+}
+
+// Socket is the path that the client connects to.
+func (c *Client) Socket() string { return c.socket }
+
+// Err returns the failure as an error of its class.
+func (e *Error) Err() error {
+	class := fault.Class(e.Code)
+	if class < fault.Other || class > fault.Differs {
+		class = fault.Other
+	}
+	return class.Errorf("%s", string(e.Message))
+}
+
+// ErrorOf puts an error on the wire.
+func ErrorOf(err error) *Error {
+	class := fault.Of(err)
+	return &Error{Code: int(class), Class: class.String(), Message: text.Raw(err.Error())}
+}
+
+type dialError struct{ error }
+
+func (c *Client) dial(ctx context.Context, _, _ string) (net.Conn, error) {
+	if err := CheckSocket(c.socket); err != nil {
+		return nil, dialError{err}
+	}
+	for start := time.Now(); ; {
+		conn, err := new(net.Dialer).DialContext(ctx, "unix", c.socket)
+		if err == nil {
+			return conn, nil
+		}
+		busy := errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.EAGAIN)
+		if busy && time.Since(start) < refusedFor && pause(ctx) {
+			continue
+		}
+		if errno, ok := errors.AsType[syscall.Errno](err); ok {
+			err = errno
+		}
+		at := text.Printable(c.socket)
+		if errors.Is(err, os.ErrPermission) {
+			return nil, dialError{fault.Permission.Errorf("cannot use the daemon at %s: %w; a daemon that is not run by root serves only its own user", at, err)}
+		}
+		return nil, dialError{fault.Unreachable.Errorf("no daemon at %s: %w; start `stagefs daemon`, or name its socket with --socket or STAGEFS_SOCKET", at, err)}
+	}
+}
+
+// pause waits between two attempts, and reports whether ctx allows another.
+func pause(ctx context.Context) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(retryEvery):
+		return true
+	}
+}
+
+func (c *Client) ended(ctx context.Context) error {
+	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		return fault.Timeout.Errorf("the daemon at %s did not finish in time: %w", text.Printable(c.socket), ctx.Err())
+	}
+	return ctx.Err()
+}
+
+func (c *Client) failed(ctx context.Context, err error) error {
+	if ctx.Err() != nil {
+		return c.ended(ctx)
+	}
+	if e, ok := errors.AsType[dialError](err); ok {
+		return e.error
+	}
+	return fault.Unreachable.Errorf("%w at %s: %w", errBroken, text.Printable(c.socket), err)
+}
+
+func call[R, Q any](ctx context.Context, c *Client, route string, request Q, progress func([]Status)) (none R, _ error) {
+	body, err := json.Marshal(request)
+	if err != nil {
+		return none, fmt.Errorf("encoding the request: %w", err)
+	}
+	req, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://stagefs"+route, bytes.NewReader(body))
+	if err != nil {
+		return none, err
+	}
+	req.Header.Set("Content-Type", "application/json")
+	resp, err := c.http.Do(req)
+	if err != nil {
+		return none, c.failed(ctx, err)
+	}
+	defer resp.Body.Close()
+	if resp.StatusCode != http.StatusOK {
+		return none, refusal(resp, route)
+	}
+	for lines := json.NewDecoder(resp.Body); ; {
+		var event Event[R]
+		switch err := lines.Decode(&event); {
+		case err != nil:
+			return none, c.failed(ctx, err)
+		case event.Error != nil:
+			return none, event.Error.Err()
+		case event.Result != nil:
+			return *event.Result, nil
+		case progress != nil && len(event.Progress) > 0:
+			progress(event.Progress)
+		}
+	}
+}
+
+func refusal(resp *http.Response, route string) error {
+	body, _ := io.ReadAll(io.LimitReader(resp.Body, 64<<10))
+	var event Event[Empty]
+	if json.Unmarshal(body, &event) == nil && event.Error != nil {
+		return event.Error.Err()
+	}
+	if resp.StatusCode == http.StatusNotFound {
+		return fault.Other.Errorf("the daemon does not know %s: it is older than this program, so restart it", route)
+	}
+	return fault.Other.Errorf("the daemon answered %s: %s", resp.Status, text.Printable(string(bytes.TrimSpace(body))))
+}
+
+// Stage makes versions local, and hands each progress event to progress, which may be nil.
+// If the daemon goes away meanwhile, Stage waits for its successor and repeats the request.
+func (c *Client) Stage(ctx context.Context, r StageRequest, progress func([]Status)) (StatusList, error) {
+	var lost time.Time
+	for {
+		list, err := call[StatusList](ctx, c, RouteStage, r, func(versions []Status) {
+			lost = time.Time{}
+			if progress != nil {
+				progress(versions)
+			}
+		})
+		if lost.IsZero() && errors.Is(err, errBroken) {
+			lost = time.Now()
+		}
+		if fault.Of(err) != fault.Unreachable || lost.IsZero() || time.Since(lost) > c.reconnect {
+			return list, err
+		}
+		if !pause(ctx) {
+			return list, c.ended(ctx)
+		}
+	}
+}
+
+// Info describes the daemon.
+func (c *Client) Info(ctx context.Context) (Info, error) {
+	return call[Info](ctx, c, RouteInfo, Empty{}, nil)
+}
+
+// Status describes one version, or all that are on the node.
+func (c *Client) Status(ctx context.Context, r RefRequest) (StatusList, error) {
+	return call[StatusList](ctx, c, RouteStatus, r, nil)
+}
+
+// List describes what the sources offer, beside what is local.
+func (c *Client) List(ctx context.Context, r ListRequest) (StatusList, error) {
+	return call[StatusList](ctx, c, RouteList, r, nil)
+}
+
+// Resolve returns a reference that means the same data on every node.
+func (c *Client) Resolve(ctx context.Context, r RefRequest) (Resolved, error) {
+	return call[Resolved](ctx, c, RouteResolve, r, nil)
+}
+
+// Evict drops a version's local data.
+func (c *Client) Evict(ctx context.Context, r EvictRequest) (Evicted, error) {
+	return call[Evicted](ctx, c, RouteEvict, r, nil)
+}
+
+// Pin keeps a version from eviction.
+func (c *Client) Pin(ctx context.Context, r RefRequest) (Status, error) {
+	return call[Status](ctx, c, RoutePin, r, nil)
+}
+
+// Unpin undoes Pin.
+func (c *Client) Unpin(ctx context.Context, r RefRequest) (Status, error) {
+	return call[Status](ctx, c, RouteUnpin, r, nil)
+}
+
+// Release ends a lease, or every lease of a job.
+func (c *Client) Release(ctx context.Context, r ReleaseRequest) (Released, error) {
+	return call[Released](ctx, c, RouteRelease, r, nil)
+}
+
+// Verify checks a version's local data.
+func (c *Client) Verify(ctx context.Context, r VerifyRequest) (Verified, error) {
+	return call[Verified](ctx, c, RouteVerify, r, nil)
+}
+
+// Diff compares two versions.
+func (c *Client) Diff(ctx context.Context, r DiffRequest) (Diff, error) {
+	return call[Diff](ctx, c, RouteDiff, r, nil)
+}
+
+// Recheck applies the source's present permissions.
+func (c *Client) Recheck(ctx context.Context, r RefRequest) (Rechecked, error) {
+	return call[Rechecked](ctx, c, RouteRecheck, r, nil)
+}
+
+// Limit changes the limits on the load put on the NAS.
+func (c *Client) Limit(ctx context.Context, r LimitRequest) (Info, error) {
+	return call[Info](ctx, c, RouteLimit, r, nil)
+}
+
+// Publish writes a version's manifest, and perhaps its data, for other nodes.
+func (c *Client) Publish(ctx context.Context, r PublishRequest) (Published, error) {
+	return call[Published](ctx, c, RoutePublish, r, nil)
+}
+
+// Sample measures the cache disk.
+func (c *Client) Sample(ctx context.Context, r SampleRequest) (Sample, error) {
+	return call[Sample](ctx, c, RouteSample, r, nil)
+}

@@ -1,0 +1,121 @@
+package catalog
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+
+	"golang.org/x/sync/errgroup"
+
+	"stagefs/internal/api"
+	"stagefs/internal/fault"
+	"stagefs/internal/source"
+	"stagefs/internal/text"
+)
+
+// List describes what the sources offer beside what is local.
+func (c *Catalog) List(ctx context.Context, caller Caller, req api.ListRequest) (api.StatusList, error) {
+	list, dataset := api.StatusList{Versions: []api.Status{}}, strings.TrimRight(string(req.Dataset), "/")
+	who, err := c.actor(ctx, caller, req.Actor)
+	if err != nil {
+		return list, err
+	}
+	offers, failures := c.offers(ctx, who, dataset, askLimit)
+	local := c.visible(ctx, who, dataset)
+	if dataset != "" && len(offers)+len(local) == 0 {
+		t, err := c.resolve(ctx, who, req.Dataset)
+		if err == nil {
+			_, err = c.describe(ctx, who, t)
+		}
+		return list, err
+	}
+	for _, v := range local {
+		list.Versions = append(list.Versions, v.status(who))
+	}
+	absent, more := c.glanceAll(ctx, who, offers)
+	for _, err := range append(failures, more...) {
+		list.Warnings = append(list.Warnings, text.Raw(err.Error()))
+	}
+	for _, s := range absent {
+		// A version that is only partly local has its tags from the source.
+		if i := slices.Index(local, c.local(target{Name: nameOf(&s)})); i >= 0 {
+			list.Versions[i].Tags = s.Tags
+		} else {
+			list.Versions = append(list.Versions, s)
+		}
+	}
+	slices.SortFunc(list.Versions, func(a, b api.Status) int { return source.CompareNames(nameOf(&a), nameOf(&b)) })
+	c.markLatest(ctx, who, offers, list.Versions)
+	list.Versions = slices.DeleteFunc(list.Versions, func(s api.Status) bool {
+		return slices.ContainsFunc(req.Tags, func(want string) bool {
+			key, value, compare := strings.Cut(want, "=")
+			have, ok := s.Tags[strings.TrimSpace(key)]
+			return !ok || compare && have != strings.TrimSpace(value)
+		})
+	})
+	return list, nil
+}
+
+func nameOf(s *api.Status) source.Name {
+	return source.Name{Dataset: string(s.Dataset), Version: string(s.Version)}
+}
+
+// glanceAll describes the offers that are not local, and that who may read.
+func (c *Catalog) glanceAll(ctx context.Context, who source.Identity, offers []target) (found []api.Status, failures []error) {
+	ctx, cancel := context.WithTimeout(ctx, 4*askLimit)
+	defer cancel()
+	var mu sync.Mutex
+	var group errgroup.Group
+	group.SetLimit(32)
+	first := map[string]*source.Source{}
+	for _, t := range offers {
+		if other, ok := first[t.Dataset]; !ok {
+			first[t.Dataset] = t.src
+		} else if other != t.src && other != nil {
+			mu.Lock()
+			failures = append(failures, fmt.Errorf("both %s and %s offer the dataset %s; rename one, or remove a source",
+				text.Printable(other.Settings().Path), text.Printable(t.src.Settings().Path), text.Printable(t.Dataset)))
+			mu.Unlock()
+			first[t.Dataset] = nil
+		}
+		if v := c.local(t); v != nil && (v.Gen.Summary() != nil || v.admit(ctx, who) != nil) {
+			continue
+		}
+		group.Go(func() error {
+			s, err := c.glance(ctx, who, t)
+			mu.Lock()
+			defer mu.Unlock()
+			if err == nil {
+				found = append(found, s)
+			} else if fault.Of(err) == fault.Unavailable && len(failures) < 8 {
+				failures = append(failures, err)
+			}
+			return nil
+		})
+	}
+	_ = group.Wait()
+	return found, failures
+}
+
+// markLatest marks the version that each dataset's name alone means.
+func (c *Catalog) markLatest(ctx context.Context, who source.Identity, offers []target, versions []api.Status) {
+	ctx, cancel := context.WithTimeout(ctx, askLimit)
+	defer cancel()
+	var group errgroup.Group
+	group.SetLimit(32)
+	var latest sync.Map
+	for _, t := range slices.CompactFunc(slices.Clone(offers), func(a, b target) bool { return a.Dataset == b.Dataset }) {
+		group.Go(func() error {
+			if t.Version = ""; t.src.Versioned() && c.pickVersion(ctx, who, &t) == nil {
+				latest.Store(t.Name, true)
+			}
+			return nil
+		})
+	}
+	_ = group.Wait()
+	for i := range versions {
+		_, versions[i].Latest = latest.Load(nameOf(&versions[i]))
+	}
+}

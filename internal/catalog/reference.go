@@ -1,0 +1,42 @@
+package catalog
+
+import (
+	"path/filepath"
+	"regexp"
+	"strings"
+
+	"stagefs/internal/fault"
+	"stagefs/internal/manifest"
+	"stagefs/internal/source"
+)
+
+// reference is what a user wrote, taken apart.
+type reference struct {
+	source.Name
+	path        string // instead of a name
+	fingerprint string
+}
+
+var fingerprintSuffix = regexp.MustCompile(`@fp-([0-9a-f]{20})$`)
+
+func parseReference(ref string) (r reference, err error) {
+	bad := func(why string) (reference, error) {
+		return reference{}, fault.Usage.Errorf("%q is no reference: %s; write DATASET, DATASET@VERSION or an absolute path", ref, why)
+	}
+	rest := ref
+	if m := fingerprintSuffix.FindStringSubmatch(ref); m != nil {
+		r.fingerprint, rest = m[1], strings.TrimSuffix(ref, m[0])
+	}
+	if len(rest) > manifest.MaxPath || strings.Contains(rest, "\x00") {
+		return bad("it is too long, or holds a NUL")
+	} else if filepath.IsAbs(rest) {
+		r.path = filepath.Clean(rest)
+		return r, nil
+	}
+	var versioned bool
+	r.Dataset, r.Version, versioned = strings.Cut(strings.TrimRight(rest, "/"), "@")
+	if !manifest.ValidName(r.Dataset) || versioned && !manifest.ValidName(r.Version) {
+		return bad("a name cannot be empty, . or .., hold a slash or be longer than 255 bytes")
+	}
+	return r, nil
+}
