@@ -1,0 +1,150 @@
+package main
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+
+	"github.com/urfave/cli/v2"
+
+	"stagefs/daemon"
+	"stagefs/internal/config"
+	"stagefs/internal/fault"
+	"stagefs/internal/keeper"
+	"stagefs/internal/text"
+	"stagefs/internal/units"
+)
+
+func daemonCommand() *cli.Command {
+	serving := kept(runDaemon)
+	return &cli.Command{
+		Name:  "daemon",
+		Usage: "serve the datasets of a node",
+		Description: `Run as root it serves all users, each with the access that the NAS gives them;
+otherwise only its own user. Flags override the file. Without --config, --source
+and --root it reads ` + config.DefaultFile + `.
+
+SIGTERM and SIGINT unmount and stop, SIGHUP reads the file again, and SIGUSR2
+restarts the serving process without disturbing readers.
+
+Examples:
+  stagefs daemon --source '/nas/datasets/{dataset}/{version}' --cache-dir /nvme/stagefs
+  stagefs daemon --root /nas/scratch --mount ~/mnt --cache-dir /local/me --capacity 500GiB
+  stagefs daemon --config new.toml --check-config`,
+		Flags: append(append([]cli.Flag{
+			configFlag(),
+			toggle("check-config", "check the settings and exit"),
+			repeated("source", "serve the datasets that match the path `TEMPLATE`"),
+			repeated("root", "let any directory under `DIR` be staged by its path"),
+			option("mount", "mount at `DIR` (default: /mnt/stagefs)"),
+			option("cache-dir", "keep local data in `DIR` (default: /var/cache/stagefs)"),
+			option("published", "look for and write publications in `DIR`"),
+		}, servingFlags()...), socketFlag()),
+		Action: func(c *cli.Context) error {
+			if c.Bool("check-config") {
+				return checkConfig(c)
+			}
+			return serving(c)
+		},
+	}
+}
+
+func configFlag() cli.Flag { return option("config", "read the settings from `FILE`") }
+
+// loadConfig reads the file that --config names, else the default file if it is there and wanted.
+func loadConfig(c *cli.Context, wantDefault bool) (config.Config, error) {
+	if c.IsSet("config") {
+		path, err := absolute(c.String("config"))
+		if err != nil {
+			return config.Config{}, err
+		}
+		return config.Load(path)
+	}
+	if !wantDefault {
+		return config.Default(), nil
+	}
+	if _, err := os.Lstat(config.DefaultFile); errors.Is(err, fs.ErrNotExist) {
+		return config.Default(), nil
+	}
+	return config.Load(config.DefaultFile)
+}
+
+func daemonConfig(c *cli.Context) (config.Config, error) {
+	if err := expectArgs(c, 0, 0); err != nil {
+		return config.Config{}, err
+	}
+	cfg, err := loadConfig(c, !c.IsSet("source") && !c.IsSet("root"))
+	if err != nil {
+		return cfg, err
+	}
+	if c.IsSet("source") {
+		cfg.Sources = nil
+	}
+	if c.IsSet("root") {
+		cfg.Roots = nil
+	}
+	if err := addPaths(c, "source", cfg.AddSource); err != nil {
+		return cfg, err
+	}
+	if err := addPaths(c, "root", cfg.AddRoot); err != nil {
+		return cfg, err
+	}
+	if err := override(c, &cfg); err != nil {
+		return cfg, err
+	}
+	// A named file may have no source yet, as a package installs it; a reload adds one.
+	if len(cfg.Sources)+len(cfg.Roots) == 0 && !c.IsSet("config") {
+		return cfg, fault.Usage.Errorf("nothing to serve: give --source '/nas/datasets/{dataset}/{version}' or --root DIR, or add a [[source]] to the configuration")
+	}
+	return cfg, cfg.Validate()
+}
+
+func checkConfig(c *cli.Context) error {
+	cfg, err := daemonConfig(c)
+	if err != nil {
+		return err
+	}
+	capacity := units.Size(cfg.Capacity.Bytes)
+	if cfg.Capacity.Bytes == 0 {
+		capacity = units.Percent(cfg.Capacity.Share) + " of its disk"
+	}
+	rows := [][]string{
+		{"mount", text.Printable(cfg.Mount)},
+		{"cache", text.Printable(cfg.CacheDir) + ", up to " + capacity},
+		{"socket", text.Printable(cfg.Socket)},
+	}
+	for _, s := range cfg.Sources {
+		rows = append(rows, []string{"source", text.Printable(s.Path)})
+	}
+	for _, r := range cfg.Roots {
+		rows = append(rows, []string{"root", text.Printable(r.Path)})
+	}
+	for _, r := range cfg.Rules {
+		rows = append(rows, []string{"rule", text.Printable(r.Dataset)})
+	}
+	var p page
+	p.line("The configuration is valid.")
+	p.table(rows)
+	return p.print()
+}
+
+func runDaemon(c *cli.Context, k *keeper.Client) error {
+	cfg, err := daemonConfig(c)
+	if err != nil {
+		return err
+	}
+	if err := prepareSocket(cfg.Socket); err != nil {
+		return err
+	}
+	log, level := newLogger(cfg)
+	if !k.Managed() {
+		return supervise(log, cfg.Mount)
+	}
+	return serve(daemon.Options{Config: cfg, Log: log, Keeper: k, Reload: func() (config.Config, error) {
+		cfg, err := daemonConfig(c)
+		if err == nil {
+			setLevel(level, cfg)
+		}
+		return cfg, err
+	}}, nil)
+}

@@ -1,0 +1,54 @@
+package main
+
+import (
+	"github.com/urfave/cli/v2"
+
+	"stagefs/internal/api"
+	"stagefs/internal/text"
+	"stagefs/internal/units"
+)
+
+func publishCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "publish",
+		Usage:     "write a version's manifest, and perhaps its packed data, for other nodes",
+		ArgsUsage: "REF",
+		Description: `Run it once, on one node. Other nodes then skip the walk and, with --data, open
+no file of the source. It writes as you, and never into the version itself.
+
+Examples:
+  stagefs publish imagenet@v3 --data
+  stagefs publish imagenet@v3 --to /nas/published`,
+		Flags: clientFlags(
+			option("to", "write into `DIR` (default: the source's published directory)"),
+			toggle("data", "write the packed data too"),
+			userFlag(),
+		),
+		Action: runPublish,
+	}
+}
+
+func runPublish(c *cli.Context) error {
+	ref, err := refRequest(c, 1)
+	to := parsed(c, "to", absolute, &err)
+	if err != nil {
+		return err
+	}
+	pub, err := connect(c).Publish(c.Context, api.PublishRequest{RefRequest: ref, To: text.Raw(to), Data: c.Bool("data")})
+	if err != nil {
+		return err
+	}
+	warn(pub.Warnings)
+	return report(c, pub, func(p *page) {
+		content := "the manifest alone"
+		if c.Bool("data") {
+			content = "the manifest and " + units.Plural(int64(pub.Packs), "pack")
+		}
+		p.table([][]string{
+			{"published", title(pub.Dataset, pub.Version) + ": " + units.Plural(pub.Files, "file") + ", " + units.Size(pub.Bytes)},
+			{"path", text.Printable(pub.Path)},
+			{"content", content + ", with mode " + pub.Mode},
+			{"digest", pub.Digest},
+		})
+	})
+}
