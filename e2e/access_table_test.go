@@ -1,0 +1,218 @@
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"stagefs/internal/api"
+	"stagefs/internal/harness"
+	"stagefs/internal/testenv"
+	"stagefs/internal/text"
+)
+
+// accessCase restricts a dataset. Its function gets the dataset's directory, and a directory beside the sources' versions.
+type accessCase struct {
+	name     string
+	restrict func(s *shelf, dataset, vault string)
+	// unmarked says that no attribute shows the restriction, which therefore needs access = "server".
+	unmarked bool
+	archive  bool
+}
+
+// accessTree is in every dataset. Directories end in a slash; link and linked lead into the vault.
+var accessTree = []string{"", "v1/", "v1/top", "v1/dir/", "v1/dir/file", "v1/dir/twin", "v1/dir/deep/", "v1/dir/deep/leaf", "v1/link", "v1/linked/", "v1/linked/inner"}
+
+func accessCases() (cases []accessCase) {
+	add := func(name string, restrict func(s *shelf, dataset, vault string)) *accessCase {
+		cases = append(cases, accessCase{name: name, restrict: restrict})
+		return &cases[len(cases)-1]
+	}
+	places := []struct {
+		name, path string
+		modes      []uint32
+	}{
+		{"above", "DATASET", []uint32{0o700, 0o750, 0o705, 0o711}},
+		{"root", "DATASET/v1", []uint32{0o700, 0o750, 0o705, 0o711, 0o744}},
+		{"dir", "DATASET/v1/dir", []uint32{0o700, 0o750, 0o711, 0o744}},
+		{"file", "DATASET/v1/dir/file", []uint32{0o600, 0o640, 0o604, 0o044}},
+		{"vault", "VAULT", []uint32{0o700, 0o750}},
+		{"target", "VAULT/blob", []uint32{0o640}},
+		{"archive", "DATASET/v1.tar", []uint32{0o600, 0o640}},
+	}
+	for _, p := range places {
+		first := len(cases)
+		at := func(dataset, vault string) string {
+			return strings.NewReplacer("DATASET", dataset, "VAULT", vault).Replace(p.path)
+		}
+		for _, mode := range p.modes {
+			add(fmt.Sprintf("%s-%03o", p.name, mode), func(s *shelf, d, v string) { s.own(at(d, v), mode) })
+		}
+		for name, acl := range map[string]struct {
+			mode  uint32
+			entry labACL
+		}{
+			"grants-user":  {0o700, labACL{id: labGuest.UID, bits: 5, mask: 5}},
+			"grants-group": {0o700, labACL{group: true, id: guestGroup, bits: 5, mask: 5}},
+			"denies-user":  {0o755, labACL{id: labMember.UID, mask: 5}},
+			"denies-group": {0o755, labACL{group: true, id: guestGroup, mask: 5}},
+			"masked":       {0o750, labACL{id: labGuest.UID, bits: 5, mask: 2}},
+		} {
+			add(p.name+"-acl-"+name, func(s *shelf, d, v string) { s.setACL(at(d, v), acl.mode, acl.entry) })
+		}
+		add(p.name+"-nfs4", func(s *shelf, d, v string) { s.denyByNFS4(at(d, v), labMember) })
+		hidden := add(p.name+"-unmarked", func(s *shelf, d, v string) { s.nas.Deny(at(d, v), labMember.UID) })
+		hidden.unmarked = !slices.Contains([]string{"above", "root", "archive"}, p.name)
+		for i := first; i < len(cases); i++ {
+			cases[i].archive = p.name == "archive"
+		}
+	}
+	add("files-nfs4-differ", func(s *shelf, d, _ string) {
+		s.denyByNFS4(d+"/v1/dir/file", labMember)
+		s.denyByNFS4(d+"/v1/dir/twin", labGuest)
+	})
+	return cases
+}
+
+func (c accessCase) build(s *shelf) {
+	dataset, vault := "sets/"+c.name, "scratch/"+c.name
+	for _, file := range []string{"top", "dir/file", "dir/twin", "dir/deep/leaf"} {
+		s.write(dataset+"/v1/"+file, "the content of "+file)
+	}
+	if c.archive {
+		harness.Run(s.t, harness.Command{Program: "tar", Args: []string{"-cf", "v1.tar", "-C", "v1", "."}, Dir: s.nas.BackingPath(dataset)}).Want(s.t, 0)
+		s.check(os.Rename(s.nas.BackingPath(dataset, "v1"), s.nas.BackingPath(vault)))
+	} else if strings.HasPrefix(c.name, "vault") || strings.HasPrefix(c.name, "target") {
+		s.write(vault+"/blob", "a link's target")
+		s.write(vault+"/tree/inner", "in a linked directory")
+		s.symlink("../../../"+vault+"/blob", dataset+"/v1/link")
+		s.symlink(s.nas.Path(vault, "tree"), dataset+"/v1/linked")
+	}
+	c.restrict(s, dataset, vault)
+}
+
+// accessProbe is one attempt, and what the source makes of it.
+type accessProbe struct {
+	user           harness.User
+	op, path, want string
+}
+
+// probes asks the source. Whoever can read an archive can read all that is in it.
+func (c accessCase) probes(s *shelf) (probes []accessProbe) {
+	refusals := 0
+	for _, u := range []harness.User{labStranger, labOwner, labMember, labGuest, labPrimary} {
+		for _, rel := range accessTree {
+			ops, source := []string{"stat", "read"}, s.nas.Path("sets", c.name, rel)
+			if rel == "" || strings.HasSuffix(rel, "/") {
+				ops = []string{"list", "stat"}
+			}
+			if rel == "" {
+				ops = ops[:1] // the mount makes this directory up, so only its names are the source's
+			}
+			if c.archive {
+				source = s.nas.BackingPath("scratch", c.name, strings.TrimPrefix(rel, "v1/"))
+			}
+			if _, err := os.Stat(source); err != nil || c.archive && rel == "" {
+				continue
+			}
+			for _, op := range ops {
+				want := labTry(u, op, source)
+				if c.archive && (rel != "v1/" || op != "stat") && labTry(u, "read", s.nas.Path("sets", c.name, "v1.tar")) == labRefused {
+					want = labRefused
+				}
+				if want == labRefused {
+					refusals++
+				}
+				if rel == "" && want == labRefused && labTry(u, "stat", source+"/v1") != labRefused {
+					continue // a user who has been in a version sees its name; TestUsersShareOneDaemon has those who have not
+				}
+				probes = append(probes, accessProbe{u, op, path.Join(c.name, rel), want})
+			}
+		}
+	}
+	if refusals == 0 || refusals == len(probes) {
+		s.t.Fatalf("%s: the source refuses %d of %d attempts, so the case shows nothing", c.name, refusals, len(probes))
+	}
+	return probes
+}
+
+func (s *shelf) compareAccess(phase string, probes []accessProbe) {
+	s.t.Helper()
+	var wrong []string
+	for _, p := range probes {
+		got := strings.TrimPrefix(labTry(p.user, p.op, s.Path(p.path)), "latest ")
+		// An empty listing gives away as little as a refusal.
+		if got != p.want && (p.want != labRefused || p.op != "list" || got != "") {
+			wrong = append(wrong, fmt.Sprintf("user %d, %s %s: %q, but at the source %q", p.user.UID, p.op, p.path, got, p.want))
+		}
+	}
+	if len(wrong) > 0 {
+		s.t.Errorf("%s, %d attempts differ:\n%s", phase, len(wrong), strings.Join(wrong[:min(len(wrong), 2)], "\n"))
+	}
+}
+
+// The source is the oracle: each user tries each path there and through the mount, and must see the same.
+func TestAccessMatchesTheSource(t *testing.T) {
+	if testing.Short() {
+		accessTable(t, "750$|640$|file-acl-denies-user|dir-nfs4", "root-750", "file-unmarked")
+	} else {
+		accessTable(t, "750$|640$|711$|nfs4|(root|file)-acl-.*-user", "(root|dir|vault)-750|file-nfs4", "unmarked")
+	}
+}
+
+// accessTable runs, on each kind of daemon, the cases whose names match its pattern.
+func accessTable(t *testing.T, sealed, unsealed, server string) {
+	t.Helper()
+	testenv.NeedRoot(t)
+	testenv.NeedProgram(t, "tar")
+	for _, variant := range []struct{ name, pattern, config, keys string }{
+		{"sealed", sealed, "hot_files = 0\n", ""},
+		{"unsealed", unsealed, unsealedShelf, ""},
+		{"server", server, "hot_files = 0\n", `access = "server"`},
+	} {
+		t.Run(variant.name, func(t *testing.T) {
+			t.Parallel()
+			s := newShelf(t, harness.Options{Args: []string{"--log-level", "warn"}})
+			s.Config = s.config(variant.config, variant.keys)
+			s.Start()
+			chosen, byModes := regexp.MustCompile(variant.pattern), regexp.MustCompile(`^(above|root|dir|file|archive)-(\d|acl)`)
+			for _, c := range accessCases() {
+				if !chosen.MatchString(c.name) || c.unmarked && variant.name != "server" {
+					continue
+				}
+				sealed := c.run(s).Served == "sealed"
+				if variant.name == "sealed" && byModes.MatchString(c.name) && !sealed || variant.name == "unsealed" && sealed {
+					t.Errorf("%s: sealed is %v", c.name, sealed)
+				}
+			}
+		})
+	}
+}
+
+// run compares the mount with the source at each stage of a version's life. Root reads in between, to fill the kernel's caches.
+func (c accessCase) run(s *shelf) api.Status {
+	c.build(s)
+	probes := c.probes(s)
+	warm := func() {
+		for _, p := range probes {
+			if p.user.UID == labOwner.UID {
+				labTry(harness.User{}, p.op, s.Path(p.path))
+			}
+		}
+	}
+	if !strings.HasSuffix(c.name, "-744") { // indexing a directory takes the right to search it, too
+		s.compareAccess("unstaged", probes)
+	}
+	warm()
+	s.compareAccess("after root read it through", probes)
+	staged, err := s.Client.Stage(s.t.Context(), api.StageRequest{Refs: []text.Raw{text.Raw(c.name + "@v1")}}, nil)
+	s.check(err)
+	s.compareAccess("ready", slices.DeleteFunc(slices.Clone(probes), func(p accessProbe) bool { return p.user.UID != labOwner.UID }))
+	warm()
+	s.compareAccess("ready and warm", probes)
+	return staged.Versions[0]
+}

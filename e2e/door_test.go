@@ -1,0 +1,60 @@
+package e2e
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"stagefs/internal/harness"
+	"stagefs/internal/testenv"
+	"stagefs/internal/testtree"
+)
+
+// Old kernels and containers lack what it takes to mount a door, and get the root itself.
+func TestGatesHoldWithAndWithoutADoor(t *testing.T) {
+	t.Parallel()
+	for name, c := range map[string]struct {
+		wrapper []string
+		root    string
+	}{
+		"door":          {nil, "/.stagefs"},
+		"no fsopen":     {testenv.Refusing(unix.SYS_FSOPEN), "/"},
+		"no unshare":    {testenv.Refusing(unix.SYS_UNSHARE), "/"},
+		"no move_mount": {testenv.Refusing(unix.SYS_MOVE_MOUNT), "/"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			d := newDrill(t, harness.Options{Wrapper: c.wrapper})
+			d.Start()
+			files := testtree.Flat{Files: 4, Size: 100}
+			root := d.offer("data", files)
+			d.must(os.WriteFile(d.origin("data", ".stagefs"), []byte("the user's"), 0o644))
+			d.Stage("data@v1")
+			d.wantSealed("data", true)
+			table, err := os.ReadFile("/proc/self/mountinfo")
+			d.must(err)
+			for _, point := range []string{d.Mount, root} {
+				if !strings.Contains(string(table), " "+c.root+" "+point+" ro,nosuid,nodev,noatime") {
+					t.Errorf("want %s mounted read-only at %s:\n%s", c.root, point, table)
+				}
+			}
+			d.Replace(syscall.SIGKILL)
+			if data, err := os.ReadFile(filepath.Join(root, ".stagefs")); string(data) != "the user's" {
+				t.Errorf("a file with the door's name has %q (%v)", data, err)
+			}
+			file := filepath.Join(root, files.Path(0))
+			if seen := labTry(labStranger, "stat", file); seen != "100 bytes" {
+				t.Errorf("a user whom the NAS admits sees %q", seen)
+			}
+			d.must(os.Chmod(d.origin("data"), 0o700))
+			d.Run("recheck").Want(t, 0)
+			if seen := labTry(labStranger, "read", file); seen != labRefused {
+				t.Errorf("after a revocation the user reads %q", seen)
+			}
+		})
+	}
+}

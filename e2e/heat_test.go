@@ -1,0 +1,91 @@
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"stagefs/internal/api"
+	"stagefs/internal/harness"
+)
+
+func TestHeatRulesKeepTheNewestOnceSettled(t *testing.T) {
+	t.Parallel()
+	const settle = time.Second
+	s := newShelf(t, harness.Options{Config: "poll_interval = \"100ms\"\nsettle_time = \"1s\"\n[[rule]]\ndataset = \"imagenet\"\nnewest = 2\n"})
+	for _, version := range []string{"v8", "v9", "v10"} {
+		s.write("sets/imagenet/"+version+"/file", version)
+	}
+	s.Start()
+	s.WaitState("imagenet@v10", api.Ready)
+	s.WaitState("imagenet@v9", api.Ready)
+	s.wantWhy("imagenet@v9", "the newest 2 of imagenet")
+
+	// An upload goes on deep in the tree. Should this test itself stall for the settle time, the rule may rightly start.
+	files, stalled := int64(0), false
+	for began, last := time.Now(), time.Now(); time.Since(began) < 2*settle; time.Sleep(50 * time.Millisecond) {
+		s.write(fmt.Sprint("sets/imagenet/v11/a/b/", files), "uploaded")
+		files, stalled, last = files+1, stalled || time.Since(last) > settle*3/4, time.Now()
+	}
+	if opens := s.nas.Opens("sets/imagenet/v11"); opens != 0 && !stalled {
+		t.Errorf("%d files were copied while the version was changing", opens)
+	}
+	if got := s.WaitState("imagenet@v11", api.Ready).Files; got != files && !stalled {
+		t.Errorf("staged %d of %d files", got, files)
+	}
+	harness.Eventually(t, "the rule to let go of v9", func() bool { return !strings.Contains(fmt.Sprint(s.Status("imagenet@v9").Why), "rule:") })
+}
+
+func TestHeatComesFromReadingThrough(t *testing.T) {
+	t.Parallel()
+	s := startShelf(t, "hot_files = 20\nhot_bytes = \"1MiB\"\n")
+	browsed, read := s.fill("sets/browsed/v1", 100, 1<<10), s.fill("sets/read/v1", 100, 1<<10)
+	large := strings.Repeat("x", 3<<20)
+	s.write("sets/browsed/v1/large", large)
+	for _, c := range []harness.Command{{Program: "ls", Args: []string{"-lR"}}, {Program: "find", Args: []string{"-size", "+1"}}, {Program: "du"}} {
+		c.Dir = s.Path("browsed/v1")
+		harness.Run(t, c).Want(t, 0)
+	}
+	s.wantFile(s.Path("browsed/v1/large"), large)
+
+	for i := range 25 {
+		s.check(read.CheckFile(s.Path("read/v1"), i))
+	}
+	s.WaitState("read@v1", api.Ready)
+	s.wantWhy("read@v1", "hot")
+	s.nas.Reset()
+	if s.check(read.CheckAll(s.Path("read/v1"))); s.nas.Counts().BytesRead != 0 {
+		t.Error("a hot version is still read from the NAS")
+	}
+	// The other version has had at least as long to be prefetched.
+	if got := s.Status("browsed@v1"); got.State != api.Partial || got.LocalFiles != 1 {
+		t.Errorf("ls, find and one cat fetched %d of %d files; the state is %s", got.LocalFiles, browsed.Files+1, got.State)
+	}
+	s.wantWhy("browsed@v1", "read through")
+}
+
+func TestHeatReloadOnSIGHUP(t *testing.T) {
+	t.Parallel()
+	s := startShelf(t, `capacity = "500 MiB"`)
+	s.write("sets/set/v1/file", "one")
+	s.write("later/extra/v1/file", "extra")
+	s.Run("stage", "extra@v1").Want(t, 3)
+	good := s.config(fmt.Sprintf("capacity = \"0.4GB\"\npoll_interval = \"100ms\"\nsettle_time = 0\n[[rule]]\ndataset = \"set\"\n[[source]]\npath = %q\n",
+		s.nas.Path("later/{dataset}/{version}")+"/"), "")
+	s.Reload("\ufeff" + strings.ReplaceAll(good, "\n", "\r\n"))
+	s.WaitState("set@v1", api.Ready)
+	s.wantFile(s.Stage("extra@v1")+"/file", "extra")
+
+	for bad, phrase := range map[string]string{`capacty = "1G"`: "did you mean", `capacity = "lots"`: "lots"} {
+		s.Reload(bad)
+		harness.Eventually(t, "the log to say "+phrase, func() bool { return strings.Contains(s.Log(), phrase) })
+	}
+	s.write("upload/file", "two")
+	s.check(os.Rename(s.nas.BackingPath("upload"), s.nas.BackingPath("sets/set/v2")))
+	s.WaitState("set@v2", api.Ready)
+	if got := s.Info().CapacityBytes; got != 400e6 {
+		t.Errorf("the capacity is %d, want that of the last good file", got)
+	}
+}

@@ -1,0 +1,185 @@
+package e2e
+
+import (
+	"errors"
+	"net"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"stagefs/internal/api"
+	"stagefs/internal/fault"
+	"stagefs/internal/harness"
+	"stagefs/internal/testenv"
+	"stagefs/internal/testtree"
+	"stagefs/internal/text"
+)
+
+func TestLimitsAreRefused(t *testing.T) {
+	t.Parallel()
+	plain := testenv.TempDir(t)
+	d := newDrill(t, harness.Options{Roots: []string{plain}})
+	d.Start()
+	root := d.ready("data", drillSmall)
+	refused := func(err error, phrase string, classes ...fault.Class) {
+		t.Helper()
+		if !slices.Contains(classes, fault.Of(err)) || !strings.Contains(err.Error(), phrase) {
+			t.Errorf("got %.300v (%s), want a refusal that says %q", err, fault.Of(err), phrase)
+		}
+	}
+
+	_, err := d.Client.Status(t.Context(), api.RefRequest{Ref: text.Raw(strings.Repeat("x", 1<<20))})
+	refused(err, "request", fault.Usage, fault.NoSpace)
+	_, err = d.Client.Stage(t.Context(), api.StageRequest{Refs: slices.Repeat([]text.Raw{"data@v1"}, 257)}, nil)
+	refused(err, "256", fault.Usage, fault.NoSpace)
+
+	// Deep trees work for as long as their paths are legal.
+	nest := func(name string, depth int) {
+		dir, err := unix.Open(plain, unix.O_PATH|unix.O_CLOEXEC, 0)
+		for ; err == nil && depth > 0; depth, name = depth-1, "directory" {
+			parent := dir
+			if err = unix.Mkdirat(parent, name, 0o755); err == nil {
+				dir, err = unix.Openat(parent, name, unix.O_PATH|unix.O_CLOEXEC, 0)
+			}
+			_ = unix.Close(parent)
+		}
+		d.must(errors.Join(err, unix.Close(dir)))
+	}
+	nest("deep", 200)
+	nest("endless", 600)
+	d.must(testtree.Compare(plain+"/deep", d.Stage(plain+"/deep"), testtree.SkipRoot))
+	_, err = d.Client.Stage(t.Context(), api.StageRequest{Refs: []text.Raw{text.Raw(plain + "/endless")}}, nil)
+	refused(err, "long", fault.Other, fault.Usage, fault.NoSpace)
+	d.must(os.RemoveAll(plain + "/endless"))
+
+	var idle []net.Conn
+	for range 1100 {
+		d.until(func() error { // the backlog may be full for a moment
+			conn, err := net.Dial("unix", d.Socket)
+			if err == nil {
+				idle = append(idle, conn)
+			}
+			return err
+		})
+	}
+	_, err = d.Client.Info(t.Context())
+	refused(err, "too many connections", fault.NoSpace)
+	d.must(checkColdTree(root, drillSmall))
+	for _, conn := range idle {
+		_ = conn.Close()
+	}
+	d.until(func() error { _, err := d.Client.Info(t.Context()); return err })
+	d.waitMetric(0, "stagefs_takeovers")
+}
+
+func TestLimitsChangeAtRunTime(t *testing.T) {
+	t.Parallel()
+	d := startDrill(t, "warm = false\n")
+	source := string(d.Info().Sources[0].Name)
+	files := testtree.Flat{Files: 160, Size: 10_000, Seed: 8}
+	for dataset, c := range map[string]struct {
+		flags, scope []string
+		want         api.Limits
+		filesASecond float64 // the most that the limit can let through
+	}{
+		"node-bytes":      {[]string{"--bwlimit", "50KB/s"}, nil, api.Limits{BytesPerSecond: 50_000}, 5},
+		"source-bytes":    {[]string{"--bwlimit", "50KB/s"}, []string{"--source", source}, api.Limits{BytesPerSecond: 50_000}, 5},
+		"node-requests":   {[]string{"--request-limit", "200"}, nil, api.Limits{RequestsPerSecond: 200}, 100},
+		"source-requests": {[]string{"--request-limit", "200"}, []string{"--source", source}, api.Limits{RequestsPerSecond: 200}, 100},
+	} {
+		d.offer(dataset, files)
+		d.OK(slices.Concat([]string{"limit"}, c.flags, c.scope)...)
+		info := d.Info()
+		got := info.Limits
+		if c.scope != nil {
+			got = info.Sources[0].Limits
+		}
+		if got != c.want {
+			t.Errorf("%s: the limits are %+v, want %+v", dataset, got, c.want)
+		}
+		began := time.Now()
+		d.must(d.stage(t.Context(), dataset, api.StageRequest{NoWait: true}))
+		harness.Eventually(t, "staging to begin", func() bool { return d.nas.Opens(dataset) > 0 })
+		time.Sleep(200 * time.Millisecond)
+		// A slow machine only makes this easier to meet.
+		if opens := float64(d.nas.Opens(dataset)); opens > 6+1.1*c.filesASecond*time.Since(began).Seconds() {
+			t.Errorf("%s: %v files were fetched in %v", dataset, opens, time.Since(began))
+		}
+		// At 50 KB a second the rest would outlast the wait.
+		d.OK(slices.Concat([]string{"limit", c.flags[0], "off"}, c.scope)...)
+		d.WaitState(dataset+"@v1", api.Ready)
+	}
+	d.Reload(d.Config + "request_limit = 777\n")
+	harness.Eventually(t, "the reloaded limit", func() bool { return d.Info().Limits.RequestsPerSecond == 777 })
+}
+
+func TestLimitsServeMissesThenJobsThenRules(t *testing.T) {
+	t.Parallel()
+	d := newDrill(t, harness.Options{Config: drillPlain + "bwlimit = \"600KB/s\"\nsettle_time = \"0s\"\npoll_interval = \"1s\"\n[[rule]]\ndataset = \"rule\"\nversions = [\"v1\"]\n"})
+	many, few := testtree.Flat{Files: 1200, Size: 20_000, PerDir: 100, Seed: 9}, testtree.Flat{Files: 30, Size: 20_000, Seed: 10}
+	d.offer("rule", many)
+	d.offer("job-a", few)
+	d.offer("job-b", few)
+	missed := d.offer("missed", few)
+	var mu sync.Mutex
+	var order []string // the datasets of the NAS's reads
+	d.nas.BeforeRead(func(path string, offset int64) {
+		mu.Lock()
+		defer mu.Unlock()
+		if dataset, _, _ := strings.Cut(path, "/"); offset == 0 {
+			order = append(order, dataset)
+		}
+	})
+	reads := func() []string {
+		mu.Lock()
+		defer mu.Unlock()
+		return slices.Clone(order)
+	}
+	d.Start()
+	harness.Eventually(t, "the rule's staging", func() bool { return len(reads()) > 2 })
+
+	// At least 16 prefetches wait at any time. A miss that queued behind them would see that many pass,
+	// at every try. The pace is slow enough that few pass while a busy machine carries the request.
+	d.OK("limit", "--bwlimit", "100KB/s")
+	passed := make([]int, 3)
+	for i := range passed {
+		file, before := d.open(missed+"/"+few.Path(i)), len(reads())
+		d.must(checkColdFile(file, few, i))
+		passed[i] = slices.Index(reads()[before:], "missed")
+	}
+	if slices.Sort(passed); passed[0] < 0 || passed[0] > 8 {
+		t.Errorf("misses waited behind %v prefetches", passed)
+	}
+
+	d.OK("limit", "--bwlimit", "600KB/s")
+	jobs := []<-chan error{
+		drillGo(func() error { return d.stage(t.Context(), "job-a", api.StageRequest{}) }),
+		drillGo(func() error { return d.stage(t.Context(), "job-b", api.StageRequest{}) }),
+	}
+	d.must(errors.Join(d.await("a job", jobs[0]), d.await("a job", jobs[1])))
+	d.wantState("rule", api.Staging)
+	all := reads()
+	all = all[slices.IndexFunc(all, func(dataset string) bool { return strings.HasPrefix(dataset, "job") }):]
+	counts := map[string]int{}
+	for i := 0; counts["job-a"]+counts["job-b"] < 2*few.Files; i++ {
+		counts[all[i]]++
+	}
+	if counts["rule"] >= few.Files/2 {
+		t.Errorf("while jobs waited, the NAS served %v in the order %v", counts, all)
+	}
+
+	// From when both jobs have begun until one is done, they take turns.
+	both := all[max(slices.Index(all, "job-a"), slices.Index(all, "job-b")):]
+	turns := map[string]int{}
+	for i := 0; slices.Contains(both[i:], "job-a") && slices.Contains(both[i:], "job-b"); i++ {
+		turns[both[i]]++
+	}
+	if lead := turns["job-a"] - turns["job-b"]; max(lead, -lead) > few.Files/2 {
+		t.Errorf("the jobs were served unevenly: %v", all)
+	}
+}

@@ -1,0 +1,82 @@
+package e2e
+
+import (
+	"errors"
+	"os"
+	"strings"
+	"syscall"
+	"testing"
+
+	"stagefs/internal/testnas"
+)
+
+func TestLinksThatLeaveAVersion(t *testing.T) {
+	t.Parallel()
+	s := startShelf(t, "")
+	s.in(t, "a Hugging Face cache", func(t *testing.T, s *shelf) {
+		const repo = "scratch/hub/datasets--org--name/"
+		weights := strings.Repeat("w", 3<<20)
+		s.write(repo+"blobs/aa", "config")
+		s.write(repo+"blobs/bb", weights)
+		s.write(repo+"blobs/unused", "of another snapshot")
+		s.write("flat/extra/dir/file", "in a linked directory")
+		s.symlink("../../blobs/aa", repo+"snapshots/rev/config.json")
+		s.symlink("../../../blobs/bb", repo+"snapshots/rev/data/weights")
+		s.symlink(s.nas.Path("flat/extra"), repo+"snapshots/rev/extra")
+		s.symlink(s.nas.Path(repo, "snapshots/rev/config.json"), repo+"snapshots/rev/absolute")
+		s.symlink("data/weights", repo+"snapshots/rev/inside")
+		r := s.Run("stage", s.nas.Path(repo, "snapshots/rev")).Want(t, 0)
+		if strings.Contains(r.Stderr, "warning") || s.nas.Opens(repo+"blobs/unused") != 0 {
+			t.Errorf("want no warning, and no blob but those linked: %v", r)
+		}
+		path := strings.TrimSpace(r.Stdout)
+		s.nas.SetFault(testnas.Fault{Errno: syscall.EIO})
+		defer s.nas.ClearFault()
+		for file, want := range map[string]string{
+			"config.json": "config", "absolute": "config", "data/weights": weights, "inside": weights, "extra/dir/file": "in a linked directory",
+		} {
+			s.wantFile(path+"/"+file, want)
+		}
+		if target, err := os.Readlink(path + "/inside"); target != "data/weights" {
+			t.Errorf("a link inside the version became %q, %v", target, err)
+		}
+	})
+	s.in(t, "links under no source are kept and named", func(t *testing.T, s *shelf) {
+		s.write("elsewhere/file", "not staged")
+		links := map[string]string{"foreign": s.nas.Path("elsewhere/file"), "dangling": "../../nowhere"}
+		for name, target := range links {
+			s.symlink(target, "sets/leaving/v1/"+name)
+		}
+		for range 2 {
+			s.Run("stage", "leaving@v1").Want(t, 0, "foreign", "dangling")
+		}
+		for name, want := range links {
+			if got, err := os.Readlink(s.Path("leaving/v1", name)); got != want {
+				t.Errorf("%s leads to %q (%v), want %q", name, got, err, want)
+			}
+		}
+		if s.nas.Opens("elsewhere") != 0 {
+			t.Error("a file under no source was opened")
+		}
+	})
+	s.in(t, "loops end", func(t *testing.T, s *shelf) {
+		s.write("sets/loops/v1/file", "data")
+		s.write("scratch/ring/a/file", "a")
+		for link, target := range map[string]string{
+			"sets/loops/v1/self": "self", "sets/loops/v1/here": ".", "sets/loops/v1/up": "..", "sets/loops/v1/mount": s.Path("loops/v1"),
+			"sets/loops/v1/out": "../../../scratch/back", "scratch/back": "../sets/loops/v1/out",
+			"sets/loops/v1/ring": "../../../scratch/ring/a", "scratch/ring/a/next": "../b", "scratch/ring/b/next": "../a",
+		} {
+			s.symlink(target, link)
+		}
+		path := s.Stage("loops@v1")
+		s.wantFile(path+"/here/here/file", "data")
+		s.wantFile(path+"/ring/next/next/next/next/file", "a")
+		if _, err := os.Stat(path + "/self"); !errors.Is(err, syscall.ELOOP) {
+			t.Errorf("a link to itself gives %v", err)
+		}
+		if files := s.Status("loops@v1").Files; files != 2 {
+			t.Errorf("staged %d files, want 2", files)
+		}
+	})
+}
