@@ -1,0 +1,71 @@
+# Alerts for a fleet of stagefs nodes, scraped as the job "stagefs". None is on the
+# hit ratio: warm and passthrough reads are not counted, so a few misses on a healthy
+# node can make it low. Time spent waiting for misses is what slows a job.
+groups:
+  - name: stagefs
+    rules:
+      - alert: StagefsDown
+        expr: up{job="stagefs"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "stagefs on {{ $labels.instance }} does not answer: see systemctl status stagefs"
+
+      - alert: StagefsCacheDiskFailed
+        expr: stagefs_cache_disk_failed == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "The cache disk of {{ $labels.instance }} has failed: drain the node"
+
+      - alert: StagefsCacheDiskFull
+        expr: stagefs_cache_disk_full == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The cache disk of {{ $labels.instance }} is full, so reads go to the NAS"
+
+      - alert: StagefsSourceDown
+        expr: count by (source) (stagefs_source_up == 0)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} node(s) cannot reach {{ $labels.source }}"
+
+      - alert: StagefsReadersWaiting
+        expr: sum by (instance, dataset) (rate(stagefs_miss_wait_seconds_total[5m])) > 0.5
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Readers of {{ $labels.dataset }} on {{ $labels.instance }} keep waiting for the NAS"
+
+      - alert: StagefsStagingStalled
+        expr: stagefs_staging_queue_files > 0 and rate(stagefs_staged_bytes_total[10m]) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Staging of {{ $labels.dataset }}@{{ $labels.version }} on {{ $labels.instance }} makes no progress"
+
+      - alert: StagefsStagingFailed
+        expr: stagefs_version_state{state="failed"} == 1
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.dataset }}@{{ $labels.version }} failed to stage on {{ $labels.instance }}: stagefs status gives the cause"
+
+      - alert: StagefsCacheChurn
+        expr: increase(stagefs_evicted_bytes_total[6h]) > 2 * stagefs_cache_capacity_bytes
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} evicted more than twice its capacity in six hours"
+
+      - alert: StagefsDamagedData
+        expr: increase(stagefs_damaged_reads_total[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Cached data on {{ $labels.instance }} failed its checksum: check the drive"
+
+      - alert: StagefsRestarting
+        expr: stagefs_takeovers - min_over_time(stagefs_takeovers[30m]) >= 5
+        labels: {severity: warning}
+        annotations:
+          summary: "stagefs on {{ $labels.instance }} keeps restarting, and systemd gives up after 20 starts in 30 minutes"
