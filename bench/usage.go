@@ -1,0 +1,101 @@
+package main
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// cpuSeconds is the CPU time of the daemon's processes, their io_uring workers included.
+func (n node) cpuSeconds() (total float64) {
+	for _, pid := range n.PIDs() {
+		var used unix.Timespec
+		if unix.ClockGettime(int32(^pid<<3|2), &used) == nil { // as clock_getcpuclockid makes it
+			total += time.Duration(used.Nano()).Seconds()
+		}
+	}
+	return total
+}
+
+// residentMiB adds up fields of the daemon's processes' status.
+func (n node) residentMiB(fields ...string) (total float64) {
+	for _, pid := range n.PIDs() {
+		status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+		for line := range strings.Lines(string(status)) {
+			if f := strings.Fields(line); len(f) == 3 && slices.Contains(fields, strings.TrimSuffix(f[0], ":")) {
+				kib, _ := strconv.ParseFloat(f[1], 64)
+				total += kib / 1024
+			}
+		}
+	}
+	return total
+}
+
+// peakMiB returns the most memory, mapped files aside, that the daemon was seen to hold during f.
+func (n node) peakMiB(f func()) (peak float64) {
+	stop, result := make(chan struct{}), make(chan float64)
+	go func() {
+		var most float64
+		for {
+			most = max(most, n.residentMiB("RssAnon", "RssShmem"))
+			select {
+			case <-stop:
+				result <- most
+				return
+			case <-time.After(200 * time.Millisecond):
+			}
+		}
+	}()
+	defer func() {
+		close(stop)
+		peak = <-result
+	}()
+	f()
+	return 0
+}
+
+// memoryLimit makes a cgroup, and returns a wrapper that runs a command in it. The page cache counts.
+func (r *rig) memoryLimit(limit int64) (wrapper []string) {
+	parent, knob := memoryCgroup()
+	dir := must(os.MkdirTemp(parent, "stagefs-bench"))
+	r.later(func() (err error) {
+		for range 100 { // a process leaves its cgroup a moment after it is reaped
+			if err = os.Remove(dir); err == nil {
+				break
+			}
+			time.Sleep(50 * time.Millisecond)
+		}
+		return err
+	})
+	check(os.WriteFile(filepath.Join(dir, knob), fmt.Append(nil, limit), 0))
+	return []string{"sh", "-c", `echo $$ >"$0" && exec "$@"`, filepath.Join(dir, "cgroup.procs")}
+}
+
+// memoryCgroup finds the nearest cgroup, from this process's own upwards, whose children can have a memory limit.
+func memoryCgroup() (parent, knob string) {
+	const root = "/sys/fs/cgroup"
+	var unified string
+	for line := range strings.Lines(string(must(os.ReadFile("/proc/self/cgroup")))) {
+		_, rest, _ := strings.Cut(strings.TrimSpace(line), ":")
+		controllers, path, _ := strings.Cut(rest, ":")
+		if slices.Contains(strings.Split(controllers, ","), "memory") {
+			return filepath.Join(root, "memory", path), "memory.limit_in_bytes"
+		}
+		if controllers == "" {
+			unified = path
+		}
+	}
+	for dir := filepath.Join(root, unified); ; dir = filepath.Dir(dir) {
+		require(strings.HasPrefix(dir, root), "no cgroup under %s hands the memory controller to its children", root)
+		if enabled, _ := os.ReadFile(filepath.Join(dir, "cgroup.subtree_control")); bytes.Contains(enabled, []byte("memory")) {
+			return dir, "memory.max"
+		}
+	}
+}
