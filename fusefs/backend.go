@@ -77,6 +77,8 @@ type Version interface {
 	Traffic() *Traffic
 	// Touch notes that the version is in use.
 	Touch()
+	// Stall notes that a reader waits for the source until end is called.
+	Stall() (end func())
 	// Believes reports whether the index can answer about a name that a directory has, or else about all its names.
 	Believes(dir cache.Node, present bool) bool
 

@@ -49,6 +49,7 @@ func (fs *fileSystem) wait(interrupted <-chan struct{}, h *fuse.InHeader, fn fun
 
 // miss is wait, counted as time that a version's reader lost.
 func (fs *fileSystem) miss(interrupted <-chan struct{}, h *fuse.InHeader, v Version, fn func(context.Context, Caller) error) error {
+	defer v.Stall()()
 	began := time.Now()
 	err := fs.wait(interrupted, h, fn)
 	v.Traffic().WaitNanos.Add(int64(time.Since(began)))

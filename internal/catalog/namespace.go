@@ -243,8 +243,9 @@ func (v *capture) unpacked(ctx context.Context, who source.Identity) error {
 	return v.missed(err)
 }
 
+func (v *capture) Stall() (end func()) { return v.Source.Stall() }
+
 func (v *capture) Lookup(ctx context.Context, caller fusefs.Caller, dir uint64, name string) (cache.Node, error) {
-	defer v.Source.Stall()()
 	who := v.c.identity(caller, v.gate)
 	if v.IsArchive() {
 		if err := v.unpacked(ctx, who); err != nil {
@@ -257,7 +258,6 @@ func (v *capture) Lookup(ctx context.Context, caller fusefs.Caller, dir uint64, 
 }
 
 func (v *capture) List(ctx context.Context, caller fusefs.Caller, dir uint64) error {
-	defer v.Source.Stall()()
 	who := v.c.identity(caller, v.gate)
 	if v.IsArchive() {
 		return v.unpacked(ctx, who)
@@ -270,7 +270,6 @@ func (v *capture) Open(ctx context.Context, caller fusefs.Caller, n *cache.Node)
 }
 
 func (v *capture) Read(ctx context.Context, caller fusefs.Caller, n *cache.Node, piece int64, dst []byte, off int) error {
-	defer v.Source.Stall()()
 	who := v.c.identity(caller, v.gate)
 	err := v.Version.Read(ctx, who, n, piece, dst, off)
 	if err == nil {
