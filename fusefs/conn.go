@@ -173,10 +173,12 @@ func (c *conn) read() {
 		}
 		// Opens, closes and ACLs are over at once, and more readers than cores for them measured a tenth slower.
 		c.idle.Add(-1)
-		op, wanted := binary.NativeEndian.Uint32(in[4:]), int32(maxIdle)
-		if op != opOpen && op != opRelease && op != opGetxattr {
-			c.keepReading()
-		} else if wanted = c.cores; c.readers.Load() < wanted {
+		op, wanted := header(in).Opcode, int32(maxIdle)
+		brief := op == opOpen || op == opRelease || op == opGetxattr
+		if brief {
+			wanted = c.cores
+		}
+		if !brief || c.readers.Load() < wanted {
 			c.keepReading()
 		}
 		c.handle(in[:n], out)
@@ -195,10 +197,13 @@ func (c *conn) retire() bool {
 	return false
 }
 
+func header(request []byte) *fuse.InHeader { return (*fuse.InHeader)(unsafe.Pointer(&request[0])) }
+
 func (c *conn) handle(in, out []byte) {
 	began := time.Now()
-	op, reply := binary.NativeEndian.Uint32(in[4:]), [2][]byte{out}
-	if h := (*fuse.InHeader)(unsafe.Pointer(&in[0])); h.NodeId == doorNode {
+	h := header(in)
+	op, reply := h.Opcode, [2][]byte{out}
+	if h.NodeId == doorNode {
 		h.NodeId = fuse.FUSE_ROOT_ID
 	}
 	size := 0

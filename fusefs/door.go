@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"runtime"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
@@ -41,15 +42,17 @@ func detachedMount(device int) (int, error) {
 	for key, value := range rootOptions(device) {
 		err = errors.Join(err, unix.FsconfigSetString(fs, key, value))
 	}
-	err = errors.Join(err, unix.FsconfigSetString(fs, "source", "stagefs"), unix.FsconfigSetString(fs, "subtype", "stagefs"),
-		unix.FsconfigSetFlag(fs, "ro"), unix.FsconfigSetFlag(fs, "allow_other"), unix.FsconfigSetFlag(fs, "default_permissions"))
+	err = errors.Join(err, unix.FsconfigSetString(fs, "source", "stagefs"), unix.FsconfigSetString(fs, "subtype", "stagefs"))
+	for flag := range strings.SplitSeq("ro,"+sharedWords, ",") {
+		err = errors.Join(err, unix.FsconfigSetFlag(fs, flag))
+	}
 	if err == nil {
 		err = unix.FsconfigCreate(fs)
 	}
 	if err != nil {
 		return -1, fmt.Errorf("fsconfig: %w", err)
 	}
-	return unix.Fsmount(fs, unix.FSMOUNT_CLOEXEC, unix.MOUNT_ATTR_RDONLY|unix.MOUNT_ATTR_NOSUID|unix.MOUNT_ATTR_NODEV|unix.MOUNT_ATTR_NOATIME)
+	return unix.Fsmount(fs, unix.FSMOUNT_CLOEXEC, mountAttrs)
 }
 
 // mountDoor makes the main mount, with its door at path. If that fails it leaves nothing behind.
@@ -80,7 +83,7 @@ func (s *Server) attach(ctx context.Context, c *conn, detached int, path string,
 	defer unix.Close(detached)
 	c.fs.doorOpen.Store(true)
 	defer c.fs.doorOpen.Store(false)
-	return s.help(ctx, &conn{device: detached}, nil, helpAttach, path, strconv.FormatUint(node, 10))
+	return s.help(ctx, descriptor(detached), nil, helpAttach, path, strconv.FormatUint(node, 10))
 }
 
 func (fs *fileSystem) lookupDoor(cancel <-chan struct{}, h *fuse.InHeader, out *fuse.EntryOut) fuse.Status {

@@ -40,17 +40,27 @@ const (
 	helperGID = 1<<32 - 3
 )
 
-// help runs a helper, whose exit code is an errno. It gets a connection's descriptor
-// unless c is nil, as it must be for one that makes requests: should the daemon die,
+// lender has a descriptor, which stays open while fn runs.
+type lender interface {
+	use(fn func(fd int) error) error
+}
+
+// descriptor lends itself.
+type descriptor int
+
+func (d descriptor) use(fn func(fd int) error) error { return fn(int(d)) }
+
+// help runs a helper, whose exit code is an errno. It gets a descriptor unless from is nil.
+// One that makes requests must not get its connection's: should the daemon die,
 // that helper would wait for good on a connection which only it keeps alive.
-func (s *Server) help(ctx context.Context, c *conn, input io.Reader, args ...string) error {
+func (s *Server) help(ctx context.Context, from lender, input io.Reader, args ...string) error {
 	runtime.LockOSThread() // the helper is killed when the thread that started it ends
 	defer runtime.UnlockOSThread()
 	cmd := &exec.Cmd{
 		Path: "/proc/self/exe", Args: append([]string{helperName}, args...), Dir: "/",
 		SysProcAttr: &syscall.SysProcAttr{Pdeathsig: unix.SIGKILL},
 	}
-	feed, err := startHelper(cmd, c)
+	feed, err := startHelper(cmd, from)
 	if err != nil {
 		return fmt.Errorf("starting a helper to %s: %w", args[0], err)
 	}
@@ -82,12 +92,12 @@ func (s *Server) help(ctx context.Context, c *conn, input io.Reader, args ...str
 	return nil
 }
 
-func startHelper(cmd *exec.Cmd, c *conn) (feed io.WriteCloser, err error) {
-	if c != nil {
+func startHelper(cmd *exec.Cmd, from lender) (feed io.WriteCloser, err error) {
+	if from != nil {
 		// A copy, since os.File would close the original. Its blocking mode stays as it is.
 		var fd int
-		if err := c.use(func(device int) (err error) {
-			fd, err = unix.FcntlInt(uintptr(device), unix.F_DUPFD_CLOEXEC, 0)
+		if err := from.use(func(original int) (err error) {
+			fd, err = unix.FcntlInt(uintptr(original), unix.F_DUPFD_CLOEXEC, 0)
 			return err
 		}); err != nil {
 			return nil, err

@@ -19,8 +19,13 @@ import (
 )
 
 const (
-	fsType     = "fuse.stagefs"
+	fsType = "fuse.stagefs"
+	// The same four flags, as mount(2), fsmount(2) and fusermount3 spell them.
 	mountFlags = unix.MS_RDONLY | unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOATIME
+	mountAttrs = unix.MOUNT_ATTR_RDONLY | unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NODEV | unix.MOUNT_ATTR_NOATIME
+	mountWords = "ro,nosuid,nodev,noatime"
+	// sharedWords open a mount to all users, and have the kernel apply modes and ACLs.
+	sharedWords = "allow_other,default_permissions"
 	// readAheadKiB lets a sequential reader have READs of the largest size.
 	readAheadKiB = "1024"
 )
@@ -49,7 +54,7 @@ func mountDirectly(device int, path string, shared bool) error {
 		options = append(options, key+"="+value)
 	}
 	if shared {
-		options = append(options, "allow_other", "default_permissions")
+		options = append(options, sharedWords)
 	}
 	return unix.Mount("stagefs", path, fsType, mountFlags, strings.Join(options, ","))
 }
@@ -96,9 +101,9 @@ func mountByFusermount(path string, shared bool) (int, error) {
 	}
 	defer unix.Close(pair[0])
 	theirs := os.NewFile(uintptr(pair[1]), "fusermount")
-	options := "ro,nosuid,nodev,noatime,fsname=stagefs,subtype=stagefs"
+	options := mountWords + ",fsname=stagefs,subtype=stagefs"
 	if shared {
-		options += ",allow_other,default_permissions"
+		options += "," + sharedWords
 	}
 	err = fusermount(theirs, "-o", options, "--", path)
 	if _ = theirs.Close(); err != nil {

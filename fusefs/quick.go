@@ -14,7 +14,7 @@ const errWouldWait = fuse.EAGAIN
 // and for them go-fuse's allocations and its table of interruptible requests are of no use.
 func (fs *fileSystem) answerAtOnce(in, out []byte) (size int) {
 	request, reply := unsafe.Pointer(&in[0]), (*fuse.OutHeader)(unsafe.Pointer(&out[0]))
-	h, status := (*fuse.InHeader)(request), fuse.OK
+	h, status := header(in), fuse.OK
 	if h.Opcode != opOpen && h.Opcode != opRelease {
 		return 0
 	}

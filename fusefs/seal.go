@@ -65,7 +65,7 @@ func (s *Server) Seal(g *cache.Generation, path string) error {
 	if err == nil && mountAt(s.opt.Path).door {
 		detached, err = detachedMount(device)
 	} else if err == nil {
-		err = s.help(ctx, &conn{device: device}, nil, helpMount, path, strconv.FormatUint(nodeID(g, cache.Root), 10))
+		err = s.help(ctx, descriptor(device), nil, helpMount, path, strconv.FormatUint(nodeID(g, cache.Root), 10))
 	}
 	// Whatever the helper said, the first read shows whether the mount exists.
 	if c := s.serveSealed(g.ID(), device, false); detached >= 0 {
