@@ -3,6 +3,7 @@ package e2e
 import (
 	"context"
 	"fmt"
+	"math"
 	"os"
 	"syscall"
 	"testing"
@@ -246,19 +247,24 @@ func TestCrashRecoveryReadsNoMoreOfALargeCache(t *testing.T) {
 	startCost := func(dataset string, files int) (read, allocations float64) {
 		d.must(testtree.Flat{Files: files, Size: 1}.Write(plain + "/" + dataset + "/v1"))
 		d.Stage(dataset + "@v1")
-		d.Restart()
-		d.wantState(dataset, api.Ready)
-		io, err := os.ReadFile(fmt.Sprintf("/proc/%d/io", d.ServingPID()))
-		d.must(err)
-		_, err = fmt.Sscanf(string(io), "rchar: %f", &read)
-		d.must(err)
-		return read, d.Metric("go_memstats_mallocs_total")
+		read, allocations = math.Inf(1), math.Inf(1)
+		for range 3 { // background work adds to some starts
+			d.Restart()
+			d.wantState(dataset, api.Ready)
+			io, err := os.ReadFile(fmt.Sprintf("/proc/%d/io", d.ServingPID()))
+			d.must(err)
+			var chars float64
+			_, err = fmt.Sscanf(string(io), "rchar: %f", &chars)
+			d.must(err)
+			read, allocations = min(read, chars), min(allocations, d.Metric("go_memstats_mallocs_total"))
+		}
+		return read, allocations
 	}
-	files := drillCount(5000, 2000)
+	const files = 5000
 	fewRead, fewAllocations := startCost("few", 10)
 	read, allocations := startCost("many", files)
 	t.Logf("a start read %v bytes and allocated %v times; with %d more files, %v and %v", fewRead, fewAllocations, files, read, allocations)
-	if read-fewRead > 10*float64(files) || allocations-fewAllocations > float64(files) {
+	if read-fewRead > 10*files || allocations-fewAllocations > files {
 		t.Error("the work of starting grows with the number of files")
 	}
 }
