@@ -17,6 +17,8 @@ import (
 	"io"
 	"strings"
 	"time"
+
+	"stagefs/internal/manifest"
 )
 
 // ErrInvalid is wrapped by every error that is the archive's own fault, and by
@@ -130,7 +132,7 @@ const (
 func detect(head []byte) format {
 	starts := func(magic string) bool { return bytes.HasPrefix(head, []byte(magic)) }
 	switch {
-	case len(head) == blockSize && (isTarHeader(head) || allZero(head)):
+	case len(head) == blockSize && (isTarHeader(head) || manifest.AllZero(head)):
 		return plainTar
 	case starts("\x1f\x8b"):
 		return gzipTar

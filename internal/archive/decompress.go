@@ -7,6 +7,8 @@ import (
 
 	"github.com/klauspost/compress/gzip"
 	"github.com/klauspost/compress/zstd"
+
+	"stagefs/internal/manifest"
 )
 
 // maxZstdWindow bounds the decoder's memory. `zstd --long` and `--ultra -22` need 128 MiB.
@@ -86,7 +88,7 @@ func (u *unpacker) readZstd(p []byte) (int, error) {
 		return n, nil
 	case isEnd(err) && u.in.err == nil:
 		return n, io.EOF
-	case errors.Is(err, zstd.ErrMagicMismatch) && allZero(u.zstdIn.last[:]):
+	case errors.Is(err, zstd.ErrMagicMismatch) && manifest.AllZero(u.zstdIn.last[:]):
 		if more, err := u.skipZeros(); !more {
 			return n, err
 		}

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"slices"
 	"sync"
 )
 
@@ -169,8 +168,4 @@ func (in *input) blame(err error, what string) error {
 		return invalid("%s is truncated; %s", what, copyAgain)
 	}
 	return invalid("%s is damaged (%v); %s", what, err, copyAgain)
-}
-
-func allZero(p []byte) bool {
-	return !slices.ContainsFunc(p, func(b byte) bool { return b != 0 })
 }

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"stagefs/internal/manifest"
 )
 
 const (
@@ -112,7 +114,7 @@ func (t *tarStream) skipPadding() (more bool, err error) {
 	t.padding = 0
 	for !t.in.ended && t.in.err == nil {
 		n, _ := io.ReadFull(&t.in, t.block[:]) // t.in keeps the error
-		if !allZero(t.block[:n]) {
+		if !manifest.AllZero(t.block[:n]) {
 			t.in.unread, t.in.pos = t.block[:n], t.in.pos-int64(n)
 			return true, nil
 		}

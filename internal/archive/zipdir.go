@@ -7,6 +7,8 @@ import (
 	"io"
 	"math"
 	"slices"
+
+	"stagefs/internal/manifest"
 )
 
 // The directory is parsed here because archive/zip does not tell where a member
@@ -54,7 +56,7 @@ func readZipEnd(r io.ReaderAt, size int64) (zipEnd, error) {
 			return zipEnd{}, invalid("the zip has no directory at its end, so it is truncated or one part of several; %s", copyAgain)
 		}
 		if rest := tail[at:]; len(rest) >= endLen {
-			if n := endLen + int(u16(rest[20:])); n <= len(rest) && allZero(rest[n:]) {
+			if n := endLen + int(u16(rest[20:])); n <= len(rest) && manifest.AllZero(rest[n:]) {
 				break
 			}
 		}

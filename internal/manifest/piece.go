@@ -46,7 +46,8 @@ var zeroBlock [BlockSize]byte
 
 var zeroPieceSum = sync.OnceValue(func() [32]byte { return blake3.Sum256(make([]byte, PieceSize)) })
 
-func allZero(data []byte) bool {
+// AllZero reports whether data has no other byte than zero.
+func AllZero(data []byte) bool {
 	for len(data) > 0 {
 		n := min(len(data), BlockSize)
 		if !bytes.Equal(data[:n], zeroBlock[:n]) {
@@ -59,7 +60,7 @@ func allZero(data []byte) bool {
 
 // Describe computes the checksums of a piece.
 func Describe(data []byte) Piece {
-	if allZero(data) {
+	if AllZero(data) {
 		if len(data) == PieceSize {
 			return Piece{Sum: zeroPieceSum(), Zero: true}
 		}
@@ -82,7 +83,7 @@ func Describe(data []byte) Piece {
 // one or with the piece, matches the block checksums.
 func (p *Piece) Check(data []byte, off int) bool {
 	if p.Zero {
-		return allZero(data)
+		return AllZero(data)
 	}
 	for at := off / BlockSize * 4; len(data) > 0; at += 4 {
 		n := min(len(data), BlockSize)
