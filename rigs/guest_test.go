@@ -17,26 +17,28 @@ import (
 
 // TestGuest builds the package twice and runs package inguest on it, in an emulated machine without a network.
 func TestGuest(t *testing.T) {
+	t.Parallel() // with Slurm's jobs, which mostly wait but have deadlines: hence nice
 	testenv.NeedRoot(t)
 	qemu := testenv.NeedProgram(t, "qemu-system-x86_64")
-	image := output(t, "./guest-image")
+	image := output(t, "nice", "./guest-image")
 	share := testenv.TempDir(t)
 	for _, version := range []string{"1.0.0", "1.0.1"} {
-		output(t, "env", "GOARCH=amd64", "VERSION="+version, "../deploy/build-packages", filepath.Join(share, version))
+		output(t, "nice", "env", "GOARCH=amd64", "VERSION="+version, "../deploy/build-packages", filepath.Join(share, version))
 	}
 	sameFilesInBothFormats(t, filepath.Join(share, "1.0.0"))
-	output(t, "env", "GOARCH=amd64", "CGO_ENABLED=0", "go", "test", "-c", "-tags", "rigs", "-o", share+"/inguest", "./inguest")
+	output(t, "nice", "env", "GOARCH=amd64", "CGO_ENABLED=0", "go", "test", "-c", "-tags", "rigs", "-o", share+"/inguest", "./inguest")
 	// GUEST_STEPS picks steps by a regular expression, such as Install|Outage.
 	writeFile(t, share+"/steps", "TestNode/("+os.Getenv("GUEST_STEPS")+")", 0o644)
 	writeFile(t, share+"/main", "#!/bin/sh\ninstall /rig/inguest /usr/local/bin && exec inguest -test.v -test.timeout 12m -test.run \"$(cat /rig/steps)\"\n", 0o755)
 
 	ctx, cancel := context.WithTimeout(t.Context(), 14*time.Minute)
 	defer cancel()
-	guest := exec.CommandContext(ctx, qemu,
-		"-accel", "tcg,thread=multi", "-cpu", "max", "-smp", "2", "-m", "2048",
+	// The emulator is slow at wide instructions, and translates a library again at each new address: hence qemu64 and norandmaps.
+	guest := exec.CommandContext(ctx, "nice", qemu,
+		"-accel", "tcg,thread=multi", "-cpu", "qemu64", "-smp", "2", "-m", "2048",
 		"-nodefaults", "-nic", "none", "-no-reboot", "-display", "none", "-serial", "file:"+share+"/console",
 		"-kernel", image+"/vmlinuz", "-initrd", image+"/initrd",
-		"-append", "console=ttyS0 panic=-1 quiet mitigations=off stagefs.rig",
+		"-append", "console=ttyS0 panic=-1 quiet mitigations=off norandmaps init_on_alloc=0 stagefs.rig",
 		"-drive", "file="+image+"/root.img,format=raw,if=virtio,snapshot=on",
 		"-virtfs", "local,path="+share+",mount_tag=rig,security_model=none")
 	guest.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}

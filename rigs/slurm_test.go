@@ -29,6 +29,7 @@ type node struct {
 const leaseTTL = 3 * time.Second
 
 func TestSlurm(t *testing.T) {
+	t.Parallel()
 	for _, program := range []string{"munged", "slurmctld", "slurmd", "sbatch"} {
 		testenv.NeedProgram(t, program)
 	}

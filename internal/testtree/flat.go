@@ -47,6 +47,9 @@ func mix(x uint64) uint64 {
 }
 
 // Fill puts into buf what file i holds at off. The content does not compress.
+// Under the race detector, watching each word would be much of a test's time.
+//
+//go:norace
 func (f Flat) Fill(buf []byte, i int, off int64) {
 	const step = 0x9e3779b97f4a7c15
 	x := mix(mix(f.Seed+step)+uint64(i)) + uint64(off/8)*step

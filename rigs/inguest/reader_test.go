@@ -153,7 +153,7 @@ func startReader(t *testing.T) *reader {
 		t.Fatal(err)
 	}
 	defer out.Close()
-	cmd := exec.Command("setpriv", "--reuid", "stranger", "--regid", "stranger", "--init-groups",
+	cmd := exec.Command("nice", "setpriv", "--reuid", "stranger", "--regid", "stranger", "--init-groups",
 		orDie(os.Executable()), readerCommand, "small/v1", "shards/v1", "through/v1")
 	cmd.Stdout, cmd.Stderr = out, os.Stderr
 	ask := orDie(cmd.StdinPipe())
