@@ -81,8 +81,8 @@ func stageShards(r *rig) {
 }
 
 type scaleResult struct {
-	stage, read, again, start *series
-	peak, peakAll             *series
+	stage, read, again, start, first *series
+	peak, peakAll                    *series
 }
 
 // scaleRun stages and samples a made-up tree, once.
@@ -93,20 +93,28 @@ func (r *rig) scaleRun(files int) (result scaleResult) {
 	data := testtree.Flat{Files: sized(r, files, files/1000), Size: 512}
 	r.scoped(func() {
 		n := r.daemon(fmt.Sprint(files), harness.Options{}, r.syntheticNAS(data))
+		var path string
 		result.peak = single("MiB", n.peakMiB(func() {
 			result.stage = single("µs a file", n.timeStage(data)*1e6/float64(data.Files))
 			result.again = r.restage(n)
-			path := n.stage(ref, "--warm") // which would otherwise go on in the background
+			path = n.stage(ref, "--warm") // which would otherwise go on in the background
 			r.dropCaches()
 			// A tenth of the files, so that each size finds as much already cached.
 			o := r.read(load{Root: path, Data: data, Sample: data.Files / 10, Verify: true})
 			result.read = single("µs a file", 1e6/o.filesPerSecond())
 		}))
 		result.peakAll = single("MiB", n.residentMiB("VmHWM"))
-		check(n.Stop())
-		result.start = single("ms", 1e3*timed(func() { check(n.Start()) }))
+		result.first = &series{unit: "ms"}
+		result.start = &series{unit: "ms", take: func() float64 {
+			check(n.Stop())
+			r.dropCaches()
+			started := 1e3 * timed(func() { check(n.Start()) })
+			result.first.add(started + 1e3*timed(func() { check(data.CheckFile(path, data.Files-1)) }))
+			return started
+		}}
+		r.interleave(result.start)
 	})
-	for _, s := range []*series{result.stage, result.read, result.start} {
+	for _, s := range []*series{result.stage, result.read, result.start, result.first} {
 		s.name = describe(data) + ":"
 	}
 	if r.scaled == nil {
@@ -122,7 +130,8 @@ func scale(r *rig, files int) {
 	r.report("peak resident memory, mapped files included", whole.peakAll, target{})
 	r.compare("time to stage", whole.stage, tenth.stage, atMost(1.3))
 	r.compare("time to read a random tenth, cold", whole.read, tenth.read, atMost(1.3))
-	r.compare("time for the daemon to start", whole.start, tenth.start, target{})
+	r.compare("time for the daemon to start, cold", whole.start, tenth.start, target{})
+	r.compare("the same until a file has been read", whole.first, tenth.first, target{})
 	r.report("`stage` when it is ready", whole.again, below(50))
 }
 

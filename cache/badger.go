@@ -31,13 +31,29 @@ func (l badgerLog) Warningf(format string, args ...any) {
 func (badgerLog) Infof(string, ...any)  {}
 func (badgerLog) Debugf(string, ...any) {}
 
+// openIndex returns at once, since badger takes longer to open the more it holds. Users of the index wait for that.
 func openIndex(s *Store, commits *atomic.Uint64) *index {
 	x := &index{store: s, commits: commits}
 	if commits == nil {
 		x.commits = new(atomic.Uint64)
 	}
 	x.epoch.Store(1)
-	err := x.lastCrash()
+	gens, crash := s.Generations(), x.lastCrash()
+	x.life.Lock()
+	s.workers.Go(func() {
+		defer x.life.Unlock()
+		behind := x.start(crash)
+		for _, g := range gens {
+			if behind && g.Summary() == nil {
+				g.lose("the index lost changes that the kernel has seen")
+			}
+		}
+	})
+	return x
+}
+
+// start opens badger, or starts over if that fails or err is not nil. It reports whether badger lacks commits that had been counted.
+func (x *index) start(err error) (behind bool) {
 	if err == nil {
 		err = x.open()
 	}
@@ -52,10 +68,10 @@ func openIndex(s *Store, commits *atomic.Uint64) *index {
 	if len(stored) == 8 {
 		count = binary.LittleEndian.Uint64(stored)
 	}
-	if x.behind = count == torn || count < x.commits.Load(); count != torn {
+	if behind = count == torn || count < x.commits.Load(); count != torn {
 		x.commits.Store(max(count, x.commits.Load()))
 	}
-	return x
+	return behind
 }
 
 // lastCrash reports a panic that badger's own goroutines raised in the last

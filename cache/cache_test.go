@@ -204,12 +204,14 @@ func TestAnIndexBehindTheKernelLosesOpenGenerations(t *testing.T) {
 	s := open(t, opt)
 	fill(t, create(t, s), 1)
 	check(t, s.Close())
-	if s = open(t, opt); s.Generations()[0].Lost() {
-		t.Fatal("lost after a clean close")
+	s = open(t, opt)
+	if _, err := s.Generations()[0].Node(Root); err != nil {
+		t.Fatalf("after a clean close: %v", err)
 	}
 	check(t, s.Close())
 	opt.Commits.Add(1)
-	if !open(t, opt).Generations()[0].Lost() {
+	g := open(t, opt).Generations()[0]
+	if _, err := g.Node(Root); !errors.Is(err, ErrStale) || !g.Lost() {
 		t.Fatal("serials that the kernel may know could be given out again")
 	}
 }

@@ -63,6 +63,8 @@ func parseState(p page) (state, error) {
 type Generation struct {
 	store *Store
 	id    uint32
+	// root is read from the manifest at a start, so that mounting the version waits for no index. It may be nil.
+	root *Node
 
 	summary                                 atomic.Pointer[manifest.Summary] // set once frozen
 	evicted, damaged, lost, dropped, onDisk atomic.Bool
@@ -159,6 +161,9 @@ func (g *Generation) readFolder() (err error) {
 		return nil
 	}
 	g.summary.Store(&sum)
+	if entry, err := manifest.ReadRoot(f); err == nil {
+		g.root = new(nodeOf(entry))
+	}
 	return nil
 }
 

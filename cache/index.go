@@ -23,7 +23,6 @@ type index struct {
 	store   *Store
 	cache   pageCache
 	commits *atomic.Uint64
-	behind  bool          // at the start, badger lacked commits that had been counted
 	epoch   atomic.Uint64 // grows when the index starts over empty
 
 	life sync.RWMutex // held to use db, and exclusively to replace it

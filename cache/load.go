@@ -157,8 +157,12 @@ func (g *Generation) rebuild() error {
 	return err
 }
 
+func nodeOf(entry *manifest.Entry) Node {
+	return Node{Serial: entry.Node, Parent: entry.Dir, Name: entry.Name, Attr: entry.Attr, Listed: entry.IsDir()}
+}
+
 func (e *edit) restore(entry *manifest.Entry) error {
-	n := Node{Serial: entry.Node, Parent: entry.Dir, Name: entry.Name, Attr: entry.Attr, Listed: entry.IsDir()}
+	n := nodeOf(entry)
 	if entry.Serial != entry.Node {
 		if err := e.setNode(&Node{Serial: entry.Serial, Parent: entry.Dir, Name: entry.Name, alias: entry.Node}); err != nil {
 			return err

@@ -168,6 +168,9 @@ func links(from pages, dir uint64, last string, limit int) (found []link, err er
 
 // Node returns the node with a serial.
 func (g *Generation) Node(serial uint64) (n Node, err error) {
+	if serial == Root && g.root != nil && !g.Lost() {
+		return *g.root, nil
+	}
 	err = g.view(func() (err error) {
 		n, err = g.node(serial)
 		return err

@@ -93,13 +93,6 @@ func Open(opt Options) (_ *Store, err error) {
 		return nil, err
 	}
 	s.index = openIndex(s, opt.Commits)
-	if s.index.behind {
-		for _, g := range s.gens {
-			if g.summary.Load() == nil {
-				g.lose("the index lost changes that the kernel has seen")
-			}
-		}
-	}
 	s.workers.Go(func() { s.maintain(leftovers) })
 	return s, nil
 }

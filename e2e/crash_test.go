@@ -4,10 +4,13 @@ import (
 	"context"
 	"fmt"
 	"math"
+	"net/http"
 	"os"
 	"syscall"
 	"testing"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"stagefs/internal/api"
 	"stagefs/internal/harness"
@@ -267,4 +270,28 @@ func TestCrashRecoveryReadsNoMoreOfALargeCache(t *testing.T) {
 	if read-fewRead > 10*files || allocations-fewAllocations > files {
 		t.Error("the work of starting grows with the number of files")
 	}
+}
+
+// Opening badger is the one part of a start that grows with the cache.
+func TestCrashRecoveryDoesNotWaitForTheIndex(t *testing.T) {
+	t.Parallel()
+	d := startDrill(t, "")
+	root := d.ready("data", drillSmall)
+	d.Stop()
+	// A lease holds up whoever else opens the file.
+	held := d.open(d.CacheDir + "/index/MANIFEST")
+	_, err := unix.FcntlInt(held.Fd(), unix.F_SETLEASE, unix.F_WRLCK)
+	d.must(err)
+
+	d.Start()
+	d.wantHTTP("/readyz", http.StatusOK)
+	d.wantServed("data", "sealed")
+	d.Stage("data@v1")
+	read := drillGo(func() error { return drillSmall.CheckAll(root) })
+	// The kernel takes a lease away after 45 s, and giving it up then fails.
+	_, err = unix.FcntlInt(held.Fd(), unix.F_SETLEASE, unix.F_UNLCK)
+	if err != nil || len(read) > 0 {
+		t.Errorf("the index was opened before all that: %v", err)
+	}
+	d.must(d.await("the reader", read))
 }

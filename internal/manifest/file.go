@@ -50,7 +50,7 @@ func (w *Writer) Add(path string, e *Entry) error {
 	w.summer.Add(path, e)
 	w.frame = e.Append(AppendString(AppendUints(w.frame, e.Dir, e.Serial, e.Node), e.Name))
 	for i := 0; ; i++ {
-		if len(w.frame) >= frameTarget {
+		if len(w.frame) >= frameTarget || e.Dir == 0 && i == 0 { // the root has a frame to itself, for ReadRoot
 			w.flush()
 		}
 		if i == len(e.Pieces) {
@@ -115,6 +115,14 @@ func ReadSummary(r io.ReaderAt, size int64) (Summary, error) {
 		return Summary{}, err
 	}
 	return readTail(io.NewSectionReader(r, max(size-tailSize, int64(headSize)), tailSize))
+}
+
+// ReadRoot returns a manifest's first entry without reading the others.
+func ReadRoot(r io.Reader) (*Entry, error) {
+	if err := readHead(r); err != nil {
+		return nil, err
+	}
+	return (&reader{r: r}).next()
 }
 
 type reader struct {
