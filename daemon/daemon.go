@@ -240,7 +240,7 @@ func (d *daemon) reload() {
 	defer d.opt.Keeper.Ready()
 	cfg, err := d.opt.Reload()
 	if err == nil {
-		err = checkPlaces(&cfg, nil)
+		err = checkPlaces(&cfg, nil) // which also resolves its paths
 	}
 	if err != nil {
 		d.metrics.failed(err)

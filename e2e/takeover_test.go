@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -206,6 +207,31 @@ func TestTakeoverKeepsWhatJobsHold(t *testing.T) {
 	d.Run("evict", "sealed@v1").Want(t, 4)
 }
 
+func TestTakeoverKeepsTheLastGoodConfiguration(t *testing.T) {
+	t.Parallel()
+	d := startDrill(t, "capacity = \"1GiB\"\n")
+	file := d.open(filepath.Join(d.ready("data", drillSmall), drillSmall.Path(0)))
+	good := strings.Replace(d.Config, "1GiB", "2GiB", 1)
+	d.Reload(good)
+	d.waitMetric(2<<30, "stagefs_cache_capacity_bytes")
+	for _, spoil := range []func() error{
+		func() error { return os.WriteFile(d.ConfigPath(), []byte("this is no TOML"), 0o644) },
+		func() error {
+			return os.WriteFile(d.ConfigPath(), []byte("require_mount = \"/no/such/disk\"\n"), 0o644)
+		},
+		func() error { return os.Remove(d.ConfigPath()) },
+	} {
+		d.must(spoil())
+		d.Replace(syscall.SIGKILL)
+		d.must(checkColdFile(file, drillSmall, 0))
+		d.waitMetric(2<<30, "stagefs_cache_capacity_bytes")
+	}
+	awaitLogLine(t, d.Daemon, "the old one stays in force", 3)
+	d.must(os.WriteFile(d.ConfigPath(), []byte(strings.Replace(good, "2GiB", "3GiB", 1)), 0o644))
+	d.Replace(syscall.SIGUSR2)
+	d.waitMetric(3<<30, "stagefs_cache_capacity_bytes")
+}
+
 func TestTakeoverThatCannotHappenFailsReaders(t *testing.T) {
 	t.Parallel()
 	d := newDrill(t, harness.Options{Config: "warm = false\n", Env: []string{"STAGEFS_RESTART_LIMIT=2s"}})
@@ -213,8 +239,9 @@ func TestTakeoverThatCannotHappenFailsReaders(t *testing.T) {
 	roots := []string{d.ready("sealed", drillSmall), d.offer("unstaged", drillSmall)}
 	var readers []<-chan error
 	files := []*os.File{d.open(filepath.Join(roots[0], drillSmall.Path(0))), d.open(filepath.Join(roots[1], drillSmall.Path(0)))}
+	format := d.CacheDir + "/format"
 	d.whileUnserved(func() {
-		d.must(os.WriteFile(d.ConfigPath(), []byte("this is no TOML"), 0o644))
+		d.must(errors.Join(os.Rename(format, format+".good"), os.WriteFile(format, []byte("stagefs cache format 99"), 0o644)))
 		for _, f := range files {
 			readers = append(readers, drillGo(func() error { return checkColdFile(f, drillSmall, 0) }))
 		}
@@ -231,6 +258,7 @@ func TestTakeoverThatCannotHappenFailsReaders(t *testing.T) {
 		t.Errorf("dead mounts are left: %q (%v)", mounts, err)
 	}
 	d.Env = nil
+	d.must(os.Rename(format+".good", format))
 	d.Start()
 	d.wantState("sealed", api.Ready)
 	d.must(checkColdTree(roots[0], drillSmall))

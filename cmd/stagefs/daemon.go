@@ -52,13 +52,13 @@ Examples:
 func configFlag() cli.Flag { return option("config", "read the settings from `FILE`") }
 
 // loadConfig reads the file that --config names, else the default file if it is there and wanted.
-func loadConfig(c *cli.Context, wantDefault bool) (config.Config, error) {
+func loadConfig(c *cli.Context, wantDefault bool, load func(path string) (config.Config, error)) (config.Config, error) {
 	if c.IsSet("config") {
 		path, err := absolute(c.String("config"))
 		if err != nil {
 			return config.Config{}, err
 		}
-		return config.Load(path)
+		return load(path)
 	}
 	if !wantDefault {
 		return config.Default(), nil
@@ -66,14 +66,14 @@ func loadConfig(c *cli.Context, wantDefault bool) (config.Config, error) {
 	if _, err := os.Lstat(config.DefaultFile); errors.Is(err, fs.ErrNotExist) {
 		return config.Default(), nil
 	}
-	return config.Load(config.DefaultFile)
+	return load(config.DefaultFile)
 }
 
-func daemonConfig(c *cli.Context) (config.Config, error) {
+func daemonConfig(c *cli.Context, load func(path string) (config.Config, error)) (config.Config, error) {
 	if err := expectArgs(c, 0, 0); err != nil {
 		return config.Config{}, err
 	}
-	cfg, err := loadConfig(c, !c.IsSet("source") && !c.IsSet("root"))
+	cfg, err := loadConfig(c, !c.IsSet("source") && !c.IsSet("root"), load)
 	if err != nil {
 		return cfg, err
 	}
@@ -100,7 +100,7 @@ func daemonConfig(c *cli.Context) (config.Config, error) {
 }
 
 func checkConfig(c *cli.Context) error {
-	cfg, err := daemonConfig(c)
+	cfg, err := daemonConfig(c, config.Load)
 	if err != nil {
 		return err
 	}
@@ -129,7 +129,8 @@ func checkConfig(c *cli.Context) error {
 }
 
 func runDaemon(c *cli.Context, k *keeper.Client) error {
-	cfg, err := daemonConfig(c)
+	file := settings{c: c, keeper: k}
+	cfg, refused, err := file.start()
 	if err != nil {
 		return err
 	}
@@ -139,11 +140,15 @@ func runDaemon(c *cli.Context, k *keeper.Client) error {
 	log, level := newLogger(cfg)
 	if !k.Managed() {
 		return supervise(log, cfg.Mount)
+	} else if refused != nil {
+		log.Error("the configuration is bad; the old one stays in force", "error", refused)
 	}
+	file.keep(log)
 	return serve(daemon.Options{Config: cfg, Log: log, Keeper: k, Reload: func() (config.Config, error) {
-		cfg, err := daemonConfig(c)
+		cfg, err := file.reload()
 		if err == nil {
 			setLevel(level, cfg)
+			file.keep(log)
 		}
 		return cfg, err
 	}}, nil)

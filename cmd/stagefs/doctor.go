@@ -42,7 +42,7 @@ func patient(c *cli.Context, patience time.Duration) doctor.Node {
 	named := c.String("socket") != ""
 	n := doctor.Node{Version: buildVersion(), Probe: probeKernel, Patience: patience, WantDaemon: named}
 	if c.IsSet("config") || !named && exists(config.DefaultFile) {
-		cfg, err := loadConfig(c, true)
+		cfg, err := loadConfig(c, true, config.Load)
 		if err == nil {
 			err = cfg.Validate()
 		}

@@ -201,7 +201,7 @@ func TestHooksAlwaysExitZero(t *testing.T) {
 	check(t, socket, 0, "unknown flag", "slurm", "prolog", "--bad")
 	check(t, socket, 0, "has no unit", "slurm", "prolog", "--no-syslog", "--config", os.DevNull, "--wait", "3")
 	check(t, socket, 0, "left to expire", "slurm", "epilog", "--no-syslog", "--config", os.DevNull)
-	same(t, check(t, socket, 0, "going on with the defaults", "slurm", "task-prolog", "--config", socket+".toml"), "")
+	same(t, check(t, socket, 0, "going on with the defaults", "slurm", "task-prolog", "--no-syslog", "--config", socket+".toml"), "")
 }
 
 func TestCompletion(t *testing.T) {

@@ -41,7 +41,7 @@ Examples:
 		}, {
 			Name:  "task-prolog",
 			Usage: "export STAGEFS_PATH to a task, and tell its user what went wrong",
-			Flags: flags(),
+			Flags: flags(noSyslog()),
 			Action: func(c *cli.Context) error {
 				hooks, _ := newHooks(c, func(line string) { say("%s", line) })
 				return hooks.TaskProlog(c.Context, os.Stdout)
@@ -71,7 +71,7 @@ func runProlog(c *cli.Context) error {
 
 // newHooks goes on with the defaults when the file is bad, since the daemon may still run on its last good one.
 func newHooks(c *cli.Context, log func(string)) (slurm.Hooks, config.Config) {
-	cfg, err := loadConfig(c, true)
+	cfg, err := loadConfig(c, true, config.Load)
 	if err != nil {
 		log(harmless(err.Error()) + "; going on with the defaults")
 		cfg = config.Default()

@@ -22,10 +22,24 @@ const maxFileBytes = 1 << 20
 // Load reads a file over the defaults, and checks each value by itself.
 // Validate checks them together, once flags have had their turn.
 func Load(path string) (Config, error) {
+	data, err := Read(path)
+	if err != nil {
+		return Config{}, err
+	}
+	return Parse(path, data)
+}
+
+// Read is the first half of Load.
+func Read(path string) ([]byte, error) {
 	data, err := readFile(path)
 	if err != nil {
-		return Config{}, fault.Usage.Errorf("cannot read the configuration: %w", err)
+		return nil, fault.Usage.Errorf("cannot read the configuration: %w", err)
 	}
+	return data, nil
+}
+
+// Parse is the second half.
+func Parse(path string, data []byte) (Config, error) {
 	c, err := parse(data)
 	if err != nil {
 		return Config{}, fault.Usage.Errorf("%s: %w", text.Printable(path), err)

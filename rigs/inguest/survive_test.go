@@ -115,7 +115,13 @@ func watchdog(t *testing.T) {
 func cannotComeBack(t *testing.T) {
 	serveReadyVersions(t)
 	r := startReader(t)
+
+	// A bad configuration is not enough: systemd has kept the last good one.
 	configure(t, "capcity = 1\n")
+	replace(t, "systemctl kill --kill-who=main -s USR2 stagefs")
+	r.lostNothing(t)
+
+	shell(t, "chmod -x /usr/bin/stagefs")
 	start := time.Now()
 	shell(t, "systemctl kill --kill-who=main -s KILL stagefs")
 	seen := r.advance(t, "gets errors", func(s tally) []int { return s.Failed })
@@ -126,7 +132,7 @@ func cannotComeBack(t *testing.T) {
 
 	// The operator's repair needs no unmounting by hand, though the reader holds the dead mounts.
 	configure(t, source("/nfs4"))
-	shell(t, "systemctl reset-failed stagefs; systemctl start stagefs")
+	shell(t, "chmod +x /usr/bin/stagefs; systemctl reset-failed stagefs; systemctl start stagefs")
 	sameTree(t, "stranger", "small/v1")
 }
 
