@@ -174,6 +174,31 @@ func TestAccessIsRevoked(t *testing.T) {
 	}
 }
 
+func TestAccessIsWidenedByARecheck(t *testing.T) {
+	testenv.NeedRoot(t)
+	t.Parallel()
+	s := startShelf(t, "")
+	for _, name := range []string{"file", "dir/file", "acl", "closed"} {
+		s.write("sets/set/v1/"+name, "data")
+	}
+	s.own("sets/set/v1/file", 0o600)
+	s.own("sets/set/v1/closed", 0o600)
+	s.own("sets/set/v1/dir", 0o700)
+	s.setACL("sets/set/v1/acl", 0o644, labACL{id: labStranger.UID, mask: 4})
+	path, widened := s.Stage("set@v1"), []string{"file", "dir/file", "acl"}
+	for _, name := range widened {
+		s.wantRead(labStranger, path+"/"+name, labRefused)
+	}
+	s.own("sets/set/v1/file", 0o644)
+	s.own("sets/set/v1/dir", 0o755)
+	s.setACL("sets/set/v1/acl", 0o644, labACL{id: labStranger.UID, bits: 4, mask: 4})
+	s.OK("recheck")
+	for _, name := range widened {
+		s.wantRead(labStranger, path+"/"+name, "data")
+	}
+	s.wantRead(labStranger, path+"/closed", labRefused)
+}
+
 func TestAccessWhileTheNASFails(t *testing.T) {
 	t.Parallel()
 	accessInAnOutage(t, testnas.Fault{Errno: syscall.EIO})

@@ -127,11 +127,18 @@ func (fs *fileSystem) fillAttr(f *file, n *cache.Node, out *fuse.Attr) {
 	switch {
 	case fs.gated(n):
 		out.Mode, out.Uid = gateMode, 0
-	case n.Class != 0 && n.IsDir():
-		out.Mode |= 0o555 // the kernel must not refuse whom the source would admit
-	case n.Class != 0:
+	case !fs.leftToSource(f, n):
+	case n.IsDir():
+		out.Mode |= 0o555
+	default:
 		out.Mode |= 0o444
 	}
+}
+
+// leftToSource reports whether the kernel must not refuse anyone a node, since the source may admit them.
+// A sealed mount sees no opens at which to ask.
+func (fs *fileSystem) leftToSource(f *file, n *cache.Node) bool {
+	return !fs.sealed && f.Judged(*n, Read)
 }
 
 // fillEntry describes n, found in the directory f.

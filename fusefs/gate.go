@@ -93,7 +93,7 @@ func (fs *fileSystem) GetXAttr(_ <-chan struct{}, h *fuse.InHeader, name string,
 		return 0, status
 	case fs.gated(&f.Node):
 		return answerXattr(gateACL(f.Grants()), dest)
-	case f.ACL == "" || f.Class != 0:
+	case f.ACL == "" || fs.leftToSource(&f, &f.Node):
 		return 0, fuse.ENODATA
 	default:
 		return answerXattr([]byte(f.ACL), dest)
@@ -106,7 +106,7 @@ func (fs *fileSystem) ListXAttr(_ <-chan struct{}, h *fuse.InHeader, dest []byte
 		return 0, fuse.OK
 	}
 	f, status := fs.find(h)
-	if !status.Ok() || !fs.server.opt.Shared || f.ACL == "" || f.Class != 0 || fs.gated(&f.Node) {
+	if !status.Ok() || !fs.server.opt.Shared || f.ACL == "" || fs.leftToSource(&f, &f.Node) || fs.gated(&f.Node) {
 		return 0, status
 	}
 	return answerXattr([]byte(aclName+"\x00"), dest)
