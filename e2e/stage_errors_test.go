@@ -168,7 +168,28 @@ func TestStageOnlyASplit(t *testing.T) {
 		wantSame(t, "state after a whole stage", r.stage(c.dataset).State, api.Ready)
 		wantBytesRead(t, r.nas, 150)
 	}
-	succeed(t, os.MkdirAll(r.source("e"), 0o755))
+	layFiles(t, r.source("e"), files)
 	r.run("stage", "e@v1", "--include", "tset/**").Want(t, 0, "no file matches")
+	if result := r.run("stage", "e@v1", "--include", "val").Want(t, 0); strings.Contains(result.Stderr, "no file matches") {
+		t.Errorf("want no word of the earlier request's mistake: %v", result)
+	}
 	r.run("stage", "e@v1", "--include", "[").Want(t, 2, "pattern")
+}
+
+func TestStageASplitThatIsMadeOfLinks(t *testing.T) {
+	t.Parallel()
+	r := newStageRig(t, unsealedConfig)
+	wanted := map[string]string{"soft": noise(1, 10), "chain": noise(2, 20), "dir/c": noise(3, 40), "hard": noise(4, 80)}
+	layFiles(t, r.source("d", "all"), map[string]string{"a": wanted["soft"], "b": wanted["chain"], "sub/c": wanted["dir/c"], "d": wanted["hard"], "unused": noise(5, 160)})
+	val := r.source("d", "val")
+	succeed(t, os.Mkdir(val, 0o755), os.Link(r.source("d", "all/d"), val+"/hard"), os.Symlink("b", r.source("d", "all/link")),
+		os.Symlink("../all/a", val+"/soft"), os.Symlink("../all/link", val+"/chain"), os.Symlink("../all/sub", val+"/dir"))
+	_, err := os.Stat(r.mounted("d", "all/d")) // so that the node knows the file by its other name first
+	succeed(t, err)
+	wantSame(t, "local bytes", r.stage("d", "--include", "val").LocalBytes, 150)
+	r.nas.Reset()
+	for name, content := range wanted {
+		wantFileContent(t, r.mounted("d", "val", name), content)
+	}
+	wantBytesRead(t, r.nas, 0)
 }

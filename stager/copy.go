@@ -99,7 +99,6 @@ func (c *copier) copyFile(ctx context.Context, n *cache.Node) (err error) {
 	if !c.Filter.All() && !c.Filter.picks(manifest.Join(c.dir.Rel, n.Name)) {
 		return nil
 	}
-	c.picked.Add(1)
 	if local, err := c.Gen.Local(n); err != nil || local {
 		return err
 	}

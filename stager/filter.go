@@ -14,7 +14,10 @@ import (
 // Filter picks the files to stage. A pattern that matches a directory covers
 // all below it, and one without a slash matches a name at any depth.
 // The zero value picks all.
-type Filter struct{ include, exclude []string }
+type Filter struct {
+	include, exclude []string
+	linked           map[string]bool // what picked links lead to, and as false the directories above it
+}
 
 // NewFilter checks the patterns.
 func NewFilter(include, exclude []text.Raw) (f Filter, err error) {
@@ -54,15 +57,43 @@ func covers(patterns []string, rel string) bool {
 }
 
 func (f Filter) picks(rel string) bool {
-	return f.All() || (len(f.include) == 0 || covers(f.include, rel)) && !covers(f.exclude, rel)
+	return f.All() || f.linked[rel] || (len(f.include) == 0 || covers(f.include, rel) || f.belowLinked(rel)) && !covers(f.exclude, rel)
+}
+
+func (f Filter) belowLinked(rel string) bool {
+	for ; len(f.linked) > 0 && rel != "." && rel != ""; rel = path.Dir(rel) {
+		if f.linked[rel] {
+			return true
+		}
+	}
+	return false
+}
+
+// maxLinked bounds the memory for the targets of a split's links. The rest is read through.
+const maxLinked = 1 << 21
+
+// add picks a link's target too, and reports whether that is news.
+func (f *Filter) add(rel string) bool {
+	if f.picks(rel) || len(f.linked) >= maxLinked {
+		return false
+	} else if f.linked == nil {
+		f.linked = map[string]bool{}
+	}
+	for dir := path.Dir(rel); dir != "." && !f.linked[dir]; dir = path.Dir(dir) {
+		f.linked[dir] = false
+	}
+	f.linked[rel] = true
+	return true
 }
 
 // enters reports whether a directory can hold a file that is picked.
 func (f Filter) enters(rel string) bool {
-	if f.All() || covers(f.exclude, rel) {
-		return f.All()
+	if _, linked := f.linked[rel]; f.All() || linked {
+		return true
+	} else if covers(f.exclude, rel) {
+		return false
 	}
-	return len(f.include) == 0 || slices.ContainsFunc(f.include, func(p string) bool {
+	return len(f.include) == 0 || f.belowLinked(rel) || slices.ContainsFunc(f.include, func(p string) bool {
 		fixed, _ := doublestar.SplitPattern(p)
 		return fixed == "." || strings.HasPrefix(rel+"/", fixed+"/") || strings.HasPrefix(fixed+"/", rel+"/")
 	})

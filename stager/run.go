@@ -27,6 +27,8 @@ type Plan struct {
 	Who      source.Identity
 	Priority func() source.Priority
 	Filter   Filter
+	// Unmatched is called if the filter picks no file.
+	Unmatched func()
 	// ListOnly indexes the version and fetches nothing.
 	ListOnly bool
 	// Walk looks at every file of the source, even if a publication lists them.
@@ -52,7 +54,6 @@ type run struct {
 		count   int
 		changes map[string]int // by path
 	}
-	picked atomic.Int64
 }
 
 // Run stages the version. Without a filter, it is frozen and ready if Run returns
@@ -99,10 +100,14 @@ func (r *run) capture(ctx context.Context) error {
 		if err := r.pass(ctx, dirs, deep); err != nil || r.ListOnly {
 			return err
 		} else if !r.Filter.All() {
-			if r.picked.Load() == 0 {
-				r.warn("no file matches the patterns given to --include and --exclude")
+			matches, grew, err := r.followLinks(ctx)
+			if err == nil && !matches {
+				r.Unmatched()
 			}
-			return nil
+			if err != nil || !grew || round == maxRounds {
+				return err
+			}
+			continue
 		}
 		var err error
 		switch dirs, deep = nil, false; {

@@ -244,7 +244,6 @@ func (u *unpacker) room(ctx context.Context, m *archive.Member, try func() (*cac
 	if u.ListOnly || !u.Filter.picks(m.Path) {
 		return nil, nil
 	}
-	u.picked.Add(1)
 	slot, err := u.reserve(ctx, try, func() { _ = u.flush() })
 	if errors.Is(err, cache.ErrNoRoom) {
 		return nil, nil

@@ -31,6 +31,8 @@ type order struct {
 	filter      stager.Filter
 	// within, if set, is asked as the version grows, and ends the wait with its error.
 	within func() error
+	// unmatched, if set, is called when the filter has picked no file.
+	unmatched func()
 	// started, if set, is called once a restart would not lose the order.
 	started func()
 }
@@ -39,6 +41,7 @@ type order struct {
 type run struct {
 	order
 	isJob, isPartial, insists atomic.Bool
+	pickedNothing             atomic.Bool
 	wanted                    atomic.Int32 // by orders that have not been called off
 	cancel                    context.CancelFunc
 	recorded                  chan struct{} // closed once a restart would resume it
@@ -95,6 +98,9 @@ func (v *capture) fill(ctx context.Context, o order) error {
 		// Another's run may have done less than this order asks, or failed for what that user may not read.
 		theirs := fault.Of(r.err) == fault.Permission && !r.who.Equal(o.who) || errors.Is(r.err, context.Canceled) && v.c.ctx.Err() == nil
 		if mine || r.serves(o) && !theirs {
+			if r.pickedNothing.Load() && o.unmatched != nil {
+				o.unmatched()
+			}
 			return r.err
 		}
 	}
@@ -171,6 +177,7 @@ func (v *capture) carryOut(ctx context.Context, r *run) {
 	room := &roomMaker{v: v, run: r}
 	err := v.Run(ctx, stager.Plan{
 		Who: r.who, Filter: r.filter, ListOnly: r.listing, Walk: r.walk, Fingerprint: r.fingerprint, MakeRoom: room.make,
+		Unmatched: func() { r.pickedNothing.Store(true) },
 		Priority: func() source.Priority {
 			if r.isJob.Load() {
 				return source.Job

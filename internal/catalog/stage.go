@@ -272,6 +272,7 @@ func (q *request) order(it *item) order {
 	o := order{
 		who: q.who, why: fmt.Sprintf("staged by user %d", q.who.UID), job: true,
 		partial: q.Partial, walk: q.Refresh, fingerprint: it.fingerprint, filter: q.filter,
+		unmatched: func() { q.warn("no file matches the patterns given to --include and --exclude, in %s", refOf(it.Name)) },
 	}
 	if v := it.v; q.lease != nil {
 		o.within = func() error { return q.c.withinLeaseLimit(q.lease.leaseKey, v) }
