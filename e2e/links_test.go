@@ -3,10 +3,12 @@ package e2e
 import (
 	"errors"
 	"os"
+	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
 
+	"stagefs/internal/harness"
 	"stagefs/internal/testnas"
 )
 
@@ -40,6 +42,15 @@ func TestLinksThatLeaveAVersion(t *testing.T) {
 		if target, err := os.Readlink(path + "/inside"); target != "data/weights" {
 			t.Errorf("a link inside the version became %q, %v", target, err)
 		}
+	})
+	s.in(t, "a link that leaves through another", func(_ *testing.T, s *shelf) {
+		s.write("sets/through/blob", "beside the version")
+		s.symlink("..", "sets/through/v1/up") // kept, since it leads to a directory that holds the version
+		s.symlink("up/blob", "sets/through/v1/file")
+		path := s.Stage("through@v1")
+		s.nas.SetFault(testnas.Fault{Errno: syscall.EIO})
+		defer s.nas.ClearFault()
+		s.wantFile(path+"/file", "beside the version")
 	})
 	s.in(t, "links under no source are kept and named", func(t *testing.T, s *shelf) {
 		s.write("elsewhere/file", "not staged")
@@ -78,5 +89,52 @@ func TestLinksThatLeaveAVersion(t *testing.T) {
 		if files := s.Status("loops@v1").Files; files != 2 {
 			t.Errorf("staged %d files, want 2", files)
 		}
+	})
+}
+
+// relink gives a link on the NAS another target.
+func (s *shelf) relink(target, path string) {
+	s.t.Helper()
+	s.symlink(target, "incoming")
+	s.check(os.Rename(s.nas.BackingPath("incoming"), s.nas.BackingPath(path)))
+}
+
+func TestLinksThatAreVersions(t *testing.T) {
+	t.Parallel()
+	s := startShelf(t, "")
+	for _, dir := range []string{"sets/set/v1", "sets/set/v2", "sets/far/v1", "scratch/monday", "scratch/tuesday"} {
+		s.write(dir+"/file", filepath.Base(dir))
+	}
+	s.in(t, "to another version", func(t *testing.T, s *shelf) {
+		s.symlink("v1", "sets/set/stable")
+		wantSame(t, "resolved", s.OK("resolve", "set@stable"), "set@v1")
+		path := s.Stage("set@stable", "--lease", "job")
+		s.relink("v2", "sets/set/stable")
+		wantSame(t, "resolved after the change", s.OK("resolve", "set@stable"), "set@v2")
+		s.Run("stage", "set@stable").Want(t, 0, "leads elsewhere", "the lease job")
+		s.wantFile(path+"/file", "v1")
+		s.OK("release", "job")
+		s.wantFile(s.Stage("set@stable")+"/file", "v2")
+	})
+	s.in(t, "latest, to nothing", func(t *testing.T, s *shelf) {
+		s.symlink("v3", "sets/set/latest")
+		for _, command := range []string{"resolve", "stage"} {
+			s.Run(command, "set").Want(t, 0, "sets/set/latest leads nowhere", "v2")
+		}
+	})
+	s.in(t, "latest, to a directory that is no version", func(t *testing.T, s *shelf) {
+		s.symlink("../../scratch/monday", "sets/far/latest")
+		fixed := s.OK("resolve", "far")
+		s.wantFile(s.Stage(fixed)+"/file", "monday")
+		s.relink("../../scratch/tuesday", "sets/far/latest")
+		s.wantFile(s.Stage("far")+"/file", "tuesday")
+		s.Run("stage", fixed).Want(t, 9)
+
+		s.relink("v1", "sets/far/latest")
+		s.wantPath(s.Stage("far"), "far/v1")
+		harness.Eventually(t, "the path to follow", func() bool {
+			data, _ := os.ReadFile(s.Path("far/latest/file"))
+			return string(data) == "v1"
+		})
 	})
 }

@@ -90,6 +90,21 @@ func TestRefreshOfUnversionedData(t *testing.T) {
 	s.wantFile(first+"/file", "old")
 }
 
+// The path of an evicted generation goes on working, but no longer says which data it is.
+func TestRefreshGivesNoNewJobAnEvictedPath(t *testing.T) {
+	t.Parallel()
+	s := startShelf(t, "")
+	s.write("flat/notes/file", "old")
+	first := s.Stage("notes")
+	s.evict("notes")
+	s.Restart()
+	s.write("flat/notes/file", "newer")
+	s.wantFile(first+"/file", "newer")
+	if second := s.Stage("notes"); second == first {
+		t.Errorf("%s was printed for two states of the data", first)
+	}
+}
+
 func TestRefreshOfAFileThatChangesDuringItsCopy(t *testing.T) {
 	for _, engine := range []string{"auto", "threads"} {
 		t.Run(engine, func(t *testing.T) {

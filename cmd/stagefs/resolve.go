@@ -23,6 +23,7 @@ Examples:
 			if err != nil {
 				return err
 			}
+			warn(resolved.Warnings)
 			return report(c, resolved, func(p *page) { p.line("%s", resolved.Ref) })
 		},
 	}

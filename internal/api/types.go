@@ -157,10 +157,11 @@ type ListRequest struct {
 
 // Resolved is a reference that means the same data on every node.
 type Resolved struct {
-	Ref         text.Raw `json:"ref"`
-	Dataset     text.Raw `json:"dataset"`
-	Version     text.Raw `json:"version"`
-	Fingerprint string   `json:"fingerprint,omitempty"`
+	Ref         text.Raw   `json:"ref"`
+	Dataset     text.Raw   `json:"dataset"`
+	Version     text.Raw   `json:"version"`
+	Fingerprint string     `json:"fingerprint,omitempty"`
+	Warnings    []text.Raw `json:"warnings,omitempty"`
 }
 
 // EvictRequest drops a version's local data.

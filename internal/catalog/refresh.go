@@ -1,6 +1,7 @@
 package catalog
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -22,6 +23,9 @@ func (q *request) prepare(ctx context.Context, it *item) (err error) {
 		return err
 	}
 	v, unversioned := it.v, it.Version == ""
+	if place, moved := q.moved(ctx, it); moved {
+		return q.renew(ctx, it, place)
+	}
 	switch sum := v.Gen.Summary(); {
 	case sum == nil || c.opt.Single != nil:
 		return nil // a run looks at all of an open generation anyway
@@ -41,7 +45,34 @@ func (q *request) prepare(ctx context.Context, it *item) (err error) {
 	} else if err != nil || !changed {
 		return err
 	}
-	next, err := c.successor(v, place, !unversioned)
+	return q.renew(ctx, it, place)
+}
+
+// moved reports whether an item needs a new generation whatever its content, and of which place. That is so if its
+// version is a link that now leads elsewhere, or if unversioned data would get the path of an evicted generation.
+func (q *request) moved(ctx context.Context, it *item) (place source.Place, moved bool) {
+	v := it.v
+	revived := it.Version == "" && it.fingerprint == "" && q.c.opt.Single == nil && v.Name.Version != generationName(v.Gen.ID())
+	if !revived && !v.Source.ByLink(v.origin, v.Real) || !v.Source.Up() {
+		return place, false
+	}
+	ctx, cancel := context.WithTimeout(ctx, 2*glanceLimit) // what is local will do
+	defer cancel()
+	place, err := it.locate(ctx, q.who)
+	if err != nil || revived || place.Real == v.Real {
+		return place, err == nil && revived
+	}
+	if err := q.alone(v); err != nil {
+		q.warn("%s leads elsewhere by now, and is used as it was staged: %v", text.Printable(v.origin), err)
+		return place, false
+	}
+	return place, true
+}
+
+// renew starts the generation that is to follow an item's.
+func (q *request) renew(ctx context.Context, it *item, place source.Place) error {
+	unversioned := it.Version == ""
+	next, err := q.c.successor(it.v, place, !unversioned)
 	if err != nil {
 		return err
 	}
@@ -180,30 +211,54 @@ func (c *Catalog) Resolve(ctx context.Context, caller Caller, req api.RefRequest
 	if err != nil {
 		return api.Resolved{}, err
 	}
-	result := api.Resolved{Dataset: text.Raw(t.Dataset), Version: text.Raw(t.Version), Ref: text.Raw(t.Dataset + "@" + t.Version)}
-	if t.src.Versioned() {
-		_, err := c.describe(ctx, who, t)
-		return result, err
-	}
 	q, it := &request{c: c, who: who}, &item{target: t}
-	q.Refresh = t.Version == "" && t.fingerprint == "" // what other nodes will find, not what this one has
-	defer it.release()
-	if err = q.prepare(ctx, it); err == nil && it.v.Gen.Summary() == nil {
-		err = it.v.index(ctx, who)
-	}
-	if err == nil {
-		err = q.check(it)
-	}
-	if err != nil {
-		return result, err
+	if t.warning != "" {
+		q.warn("%s", t.warning)
 	}
 	name := t.Dataset
-	if t.src.Kind != source.Template {
+	if t.src.Versioned() {
+		if it.Version, err = c.fixedVersion(ctx, who, t); err != nil {
+			return api.Resolved{}, err
+		}
+		name += "@" + it.Version
+	} else if t.src.Kind != source.Template {
 		name = t.path
 	}
-	result.Fingerprint, err = it.v.Fingerprint()
-	result.Version, result.Ref = text.Raw(it.v.Name.Version), text.Raw(name+"@fp-"+result.Fingerprint)
-	return result, err
+	result := api.Resolved{Dataset: text.Raw(t.Dataset), Version: text.Raw(it.Version), Ref: text.Raw(name)}
+	if !t.src.Versioned() || it.Version == source.Latest {
+		defer it.release()
+		if result.Fingerprint, err = q.fingerprint(ctx, it); err != nil {
+			return api.Resolved{}, err
+		}
+		result.Version, result.Ref = text.Raw(it.v.Name.Version), text.Raw(name+"@fp-"+result.Fingerprint)
+	}
+	result.Warnings = q.warnings
+	return result, nil
+}
+
+// fixedVersion returns a target's version, if who may read it, or the one that it is a link to.
+func (c *Catalog) fixedVersion(ctx context.Context, who source.Identity, t target) (string, error) {
+	_, err := c.describe(ctx, who, t)
+	if v := c.lookup(t.Name); err != nil || v != nil && !v.Source.ByLink(v.origin, v.Real) {
+		return t.Version, err
+	}
+	other, err := ask(ctx, c, func(ctx context.Context) (string, error) { return t.src.AliasOf(ctx, who, t.Name) })
+	return cmp.Or(other, t.Version), err
+}
+
+// fingerprint returns that of the listing which other nodes will find, rather than of the one that this node has.
+func (q *request) fingerprint(ctx context.Context, it *item) (string, error) {
+	q.Refresh = it.Version == "" && it.fingerprint == ""
+	if err := q.prepare(ctx, it); err != nil {
+		return "", err
+	}
+	if it.next != nil {
+		q.replace(it, it.next) // the path switches at the next stage
+	}
+	if err := cmp.Or(it.v.index(ctx, q.who), q.check(it)); err != nil {
+		return "", err
+	}
+	return it.v.Fingerprint()
 }
 
 // index lists all of an open generation, as its source has it now.

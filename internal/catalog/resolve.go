@@ -251,7 +251,11 @@ func (c *Catalog) pickVersion(ctx context.Context, who source.Identity, t *targe
 		ctx, cancel = context.WithTimeout(ctx, limit)
 		defer cancel()
 	}
-	newest, err := t.src.Newest(ctx, who, t.Dataset)
+	found, err := t.src.Newest(ctx, who, t.Dataset)
+	newest := found.Version
+	if found.Dangling != "" {
+		t.warning = fmt.Sprintf("the link %s leads nowhere; using the greatest version, %s", text.Printable(found.Dangling), text.Printable(newest))
+	}
 	if ready != nil && (fault.Of(err) == fault.Unavailable || err == nil && newest == "") {
 		c.mu.Lock()
 		last := c.latest[t.Dataset].version
@@ -269,7 +273,12 @@ func (c *Catalog) pickVersion(ctx context.Context, who source.Identity, t *targe
 	} else if err == nil {
 		c.mu.Lock()
 		c.latest[t.Dataset] = latestVersion{newest, time.Now()}
-		c.mu.Unlock()
+		// What was staged under the link's own name, while it led to no version, would hide the link.
+		hider := c.current[source.Name{Dataset: t.Dataset, Version: source.Latest}]
+		hides := hider != nil && newest != source.Latest && hider.heldBy() == ""
+		if c.mu.Unlock(); hides {
+			c.retire(hider)
+		}
 	}
 	t.Version = newest
 	return err

@@ -1,9 +1,12 @@
 package source
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -204,16 +207,31 @@ func (s *Source) Offers(ctx context.Context, who Identity, dataset string) ([]Na
 		} else if err == nil {
 			err = s.present()
 		}
-		found = slices.DeleteFunc(found, func(n Name) bool { return n.Version == Latest && s.latestLink(n.Dataset) != "" })
+		found = slices.DeleteFunc(found, func(n Name) bool { return n.Version == Latest && s.aliasOf(n) != "" })
 		slices.SortFunc(found, CompareNames)
 		return slices.Compact(found), err
 	})
 }
 
-// latestLink returns the version that the source's own link leads to, or "".
-func (s *Source) latestLink(dataset string) string {
+// ByLink reports whether a version's path is a link, which may be given another target, to its real one.
+func (s *Source) ByLink(path, real string) bool {
+	if !s.Versioned() {
+		return false
+	}
+	for range len(s.template.parts) - s.template.versionPart() - 1 {
+		path, real = filepath.Dir(path), filepath.Dir(real)
+	}
+	return filepath.Base(path) != filepath.Base(real)
+}
+
+// AliasOf returns the other version that a version is a link to, or "".
+func (s *Source) AliasOf(ctx context.Context, who Identity, n Name) (string, error) {
+	return Call(ctx, s, ask(who, OpReadlink), func() (string, error) { return s.aliasOf(n), nil })
+}
+
+func (s *Source) aliasOf(alias Name) string {
 	t, at := s.template, s.template.versionPart()
-	link, err := s.locate(Name{dataset, Latest})
+	link, err := s.locate(alias)
 	if err != nil {
 		return ""
 	}
@@ -225,8 +243,8 @@ func (s *Source) latestLink(dataset string) string {
 	if link.Attr.IsFile() {
 		entry, _ = t.stem(at, entry)
 	}
-	n, ok := t.matcher(at, Name{Dataset: dataset})(entry)
-	if !ok || n.Version == Latest {
+	n, ok := t.matcher(at, Name{Dataset: alias.Dataset})(entry)
+	if !ok || n.Version == Latest || n == alias {
 		return ""
 	}
 	if target, err := s.locate(n); err != nil || target.Real != link.Real {
@@ -235,26 +253,35 @@ func (s *Source) latestLink(dataset string) string {
 	return n.Version
 }
 
-// Newest returns the version that "latest" means: the source's own link of
-// that name, else the greatest version. It is "" if who can see none.
-func (s *Source) Newest(ctx context.Context, who Identity, dataset string) (string, error) {
-	linked, err := Call(ctx, s, ask(who, OpReadlink), func() (string, error) {
-		if _, err := s.locate(Name{dataset, Latest}); err != nil {
-			return "", unlessAbsent(err)
+// Newest is the version that "latest" means.
+type Newest struct {
+	Version  string // "" if the user can see none
+	Dangling string // the source's own link, if that leads nowhere
+}
+
+// Newest follows the source's own link named "latest", or else takes the greatest version.
+func (s *Source) Newest(ctx context.Context, who Identity, dataset string) (Newest, error) {
+	latest := Name{dataset, Latest}
+	n, err := Call(ctx, s, ask(who, OpReadlink), func() (n Newest, err error) {
+		if _, err = s.locate(latest); err == nil {
+			return Newest{Version: cmp.Or(s.aliasOf(latest), Latest)}, nil
 		}
-		if version := s.latestLink(dataset); version != "" {
-			return version, nil
+		link := s.template.expand(latest, s.template.versionPart()+1)
+		if _, absent := os.Lstat(link); absent == nil {
+			if _, err := os.Stat(link); errors.Is(err, fs.ErrNotExist) {
+				n.Dangling = link
+			}
 		}
-		return Latest, nil
+		return n, unlessAbsent(err)
 	})
-	if linked != "" || err != nil {
-		return linked, err
+	if n.Version != "" || err != nil {
+		return n, err
 	}
 	offers, err := s.Offers(ctx, who, dataset)
-	if len(offers) == 0 {
-		return "", err
+	if len(offers) > 0 {
+		n.Version = offers[len(offers)-1].Version
 	}
-	return offers[len(offers)-1].Version, err
+	return n, err
 }
 
 // Search returns nil if who may look names up in the source's fixed directory.

@@ -90,12 +90,51 @@ func StaysInside(target string, depth int) bool {
 	return true
 }
 
+// viaLink reports whether a directory on the way to a target that StaysInside may be a link, which could leave after all.
+func (t *Tree) viaLink(at, target string) bool {
+	for name := range strings.SplitSeq(filepath.Dir(filepath.Clean(target)), "/") {
+		if at = filepath.Join(at, name); name == "." || name == ".." {
+			continue
+		}
+		link, err := t.remembered(&t.isLink, at, func() (bool, error) {
+			t.Ops[OpStat].Add(1)
+			st, err := statx(unix.AT_FDCWD, at, 0)
+			return st.Mode&unix.S_IFMT == unix.S_IFLNK, err
+		})
+		if link || err != nil {
+			return true
+		}
+	}
+	return false
+}
+
+// remembered returns what facts has on a directory, or else finds it out.
+func (t *Tree) remembered(facts *map[string]bool, dir string, find func() (bool, error)) (bool, error) {
+	t.mu.Lock()
+	fact, known := (*facts)[dir]
+	t.mu.Unlock()
+	if known {
+		return fact, nil
+	}
+	fact, err := find()
+	if err != nil {
+		return false, err
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if *facts == nil || len(*facts) >= 4096 {
+		*facts = map[string]bool{}
+	}
+	(*facts)[dir] = fact
+	return fact, nil
+}
+
 // follow decides what a link in dir becomes. One that stays in the version is
 // kept. One that comes back into it is made relative. One that leads under a
 // configured source is replaced by its target. Any other is kept and marked.
 func (t *Tree) follow(dir Where, link manifest.Attr, uncached bool) (manifest.Attr, error) {
 	home := dir.Grafts[len(dir.Grafts)-1].Real
-	if StaysInside(link.Target, strings.Count(dir.Real, "/")-strings.Count(home, "/")) {
+	if StaysInside(link.Target, strings.Count(dir.Real, "/")-strings.Count(home, "/")) && !t.viaLink(dir.Real, link.Target) {
 		return link, nil
 	}
 	r := resolver{set: t.Source.set}
@@ -169,33 +208,20 @@ func (t *Tree) admitsAll(dir string) (bool, error) {
 	if config.Within(t.Real, dir) {
 		return true, nil
 	}
-	t.mu.Lock()
-	open, known := t.reachable[dir]
-	t.mu.Unlock()
-	if known {
-		return open, nil
-	}
-	a, err := t.Restat(dir)
-	if open = a.Mode&0o111 == 0o111 && a.ACL == "" && a.Class == 0; err == nil && !open {
-		var root manifest.Attr
-		root, err = t.Restat(t.Real)
-		open = a.SameAccess(&root)
-	}
-	if err != nil {
-		return false, err
-	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.reachable == nil || len(t.reachable) >= 4096 {
-		t.reachable = map[string]bool{}
-	}
-	t.reachable[dir] = open
-	return open, nil
+	return t.remembered(&t.reachable, dir, func() (open bool, err error) {
+		a, err := t.Restat(dir)
+		if open = a.Mode&0o111 == 0o111 && a.ACL == "" && a.Class == 0; err == nil && !open {
+			var root manifest.Attr
+			root, err = t.Restat(t.Real)
+			open = a.SameAccess(&root)
+		}
+		return open, err
+	})
 }
 
-// Forget drops what the tree remembers of the directories outside it.
+// Forget drops what the tree remembers of the directories on the ways to links' targets.
 func (t *Tree) Forget() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.reachable = nil
+	t.reachable, t.isLink = nil, nil
 }

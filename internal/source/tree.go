@@ -36,6 +36,7 @@ type Tree struct {
 	noXattrs  atomic.Uint64 // one more than the device that is known to have none
 	mu        sync.Mutex
 	reachable map[string]bool // by directory above a link's target: whether it admits all whom the root admits
+	isLink    map[string]bool // by directory on the way to a link's target
 }
 
 // OpCounts counts requests by kind.
