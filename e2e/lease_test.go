@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"strings"
 	"syscall"
 	"testing"
 
@@ -34,7 +35,14 @@ func TestLeaseSurvivesRestartsAndExpires(t *testing.T) {
 	s.wantWhy("set@pinned", "pinned")
 	s.Run("release", "my job/2").Want(t, 3, "did you mean", "my job/1")
 	s.Run("stage", "set@brief", "--ttl", "90s").Want(t, 2, "--lease")
-	s.OK("release", "my job/1")
+	s.Stage("set@brief", "--lease", "my job/1")
+	if renewed := s.Status("set@leased").Leases[0].Expires; renewed.Before(expires) {
+		t.Errorf("adding a version moved the lease's end from %v to %v", expires, renewed)
+	}
+	if lines := strings.Split(s.OK("release", "my job/1"), "\n"); len(lines) != 2 ||
+		!strings.Contains(lines[0], "set@leased: since the daemon restarted") || strings.Contains(lines[1], "restarted") {
+		t.Errorf("want the traffic of the first version alone marked as partial: %q", lines)
+	}
 
 	s.Stage("set@brief", "--lease", "forgotten", "--ttl", "1s")
 	s.Restart()

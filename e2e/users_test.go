@@ -92,6 +92,20 @@ func TestUsersShareOneDaemon(t *testing.T) {
 		s.RunAs(labGuest, "release", "a").Want(t, 0)
 		s.RunAs(labGuest, "stage", "quota@v2", "--lease", "b").Want(t, 0)
 	})
+	s.in(t, "a lease that proves too large after its user stopped waiting", func(t *testing.T, s *shelf) {
+		s.fill("sets/late/v1", 12, 100<<10)
+		s.nas.SetFault(testnas.Fault{Hang: true, Ops: []testnas.Op{testnas.Readdir}, Prefix: "sets/late/v1"})
+		defer s.nas.ClearFault()
+		s.RunAs(labOwner, "stage", "late@v1", "--lease", "late", "--no-wait").Want(t, 0)
+		s.nas.ClearFault()
+		harness.Eventually(t, "status to tell of it", func() bool {
+			return strings.Contains(s.RunAs(labOwner, "status", "late@v1").Stdout, "it is not leased")
+		})
+		awaitLogLine(t, s.Daemon, "taken off a lease", 1)
+		if r := s.RunAs(labMember, "status", "late@v1", "--json").Want(t, 0); strings.Contains(r.Stdout, "unleased") {
+			t.Errorf("another user hears of it: %v", r)
+		}
+	})
 	s.in(t, "limit on queued requests", func(t *testing.T, s *shelf) {
 		for i := range 3 {
 			s.write(fmt.Sprintf("sets/queue/v%d/file", i), "data")

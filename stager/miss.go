@@ -38,7 +38,7 @@ func (v *Version) Believes(dir cache.Node, present bool) bool {
 		return dir.Listed
 	case !present && !dir.Listed:
 		return false
-	case v.running.Load() > 0 || v.pub.imported.Load() || !v.Source.Up():
+	case v.running.Load() > 0 || v.pub.imported.Load() && v.pub.packed.Load() || !v.Source.Up():
 		return true
 	}
 	v.mu.Lock()
@@ -69,7 +69,8 @@ func (v *Version) revalidate(ctx context.Context, r source.Request, dir *cache.N
 			return err
 		} else if err != nil || !changed {
 			return nil
-		} else if dir.Listed {
+		}
+		if v.outdated(); dir.Listed {
 			return v.list(ctx, askerFor(r), dir, func() {})
 		}
 		return v.steadily(ctx, r, dir, func() error { return v.redescribe(ctx, r, dir, w) })

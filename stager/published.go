@@ -29,20 +29,41 @@ const (
 
 // published is a version's use of its publication.
 type published struct {
-	imported atomic.Bool // the index is the publication's, and nothing has spoken against it
-	used     atomic.Bool
-	tried    atomic.Bool // by a miss
+	imported atomic.Bool            // the index is the publication's, and nothing has spoken against it
+	packed   atomic.Bool            // it has data, so that the source is asked nothing more
+	used     atomic.Pointer[string] // its stamp
+	tried    atomic.Bool            // by a miss
 
 	mu    sync.Mutex
 	found *publish.Publication
 	packs map[uint32]*source.File
 }
 
-// Published reports whether some of the index came from a publication.
-func (v *Version) Published() bool { return v.pub.used.Load() }
+// Publication returns the stamp of the publication that some of the index came from, or "".
+func (v *Version) Publication() string {
+	if stamp := v.pub.used.Load(); stamp != nil {
+		return *stamp
+	}
+	return ""
+}
 
-// SetPublished restores what Published said in an earlier process.
-func (v *Version) SetPublished(used bool) { v.pub.used.Store(used) }
+// SetPublication restores what Publication said in an earlier process.
+func (v *Version) SetPublication(stamp string) { v.pub.used.Store(&stamp) }
+
+// Staleness remembers which publication of a version was seen to differ from the source.
+// Probes can miss that, and a later generation would bring back what has been revoked since.
+type Staleness interface {
+	IsStale(stamp string) bool
+	SetStale(stamp string)
+}
+
+// outdated notes that the source no longer has all that the index has.
+func (v *Version) outdated() {
+	if stamp := v.Publication(); stamp != "" {
+		v.Staleness.SetStale(stamp)
+		v.distrust(errStalePublication)
+	}
+}
 
 // Release closes the files that the version holds open on the NAS. It opens them again if it needs to.
 func (v *Version) Release() {
@@ -90,9 +111,19 @@ func (r *run) usePublication(ctx context.Context) bool {
 		}
 	}
 	r.pub.mu.Lock()
-	defer r.pub.mu.Unlock()
 	p := r.pub.found
-	return p != nil && r.pub.imported.Load() && !r.Walk && (r.Source.Versioned() || r.Plan.Fingerprint == p.Fingerprint)
+	r.pub.mu.Unlock()
+	if p == nil || !r.pub.imported.Load() || r.Walk || !r.Source.Versioned() && r.Plan.Fingerprint != p.Fingerprint {
+		return false
+	} else if p.Packs > 0 {
+		return true
+	}
+	// Each file is checked as it is opened, so checking each directory too costs little, and misses nothing.
+	changed, err := r.changedDirs(ctx)
+	if len(changed) > 0 {
+		r.outdated()
+	}
+	return err == nil && len(changed) == 0
 }
 
 // importBriefly lets the first miss of a version bring in its publication.
@@ -116,6 +147,9 @@ func (v *Version) importPublication(ctx context.Context, r source.Request, limit
 	dir := publish.Dir(v.Source.Settings().Published, v.Name, v.Source.Versioned())
 	r.Op, r.Count = source.OpOpen, 4
 	p, err := source.Call(ctx, v.Source, r, func() (*publish.Publication, error) { return publish.Find(dir, v.tree, v.Root) })
+	if err == nil && v.Staleness.IsStale(p.Stamp) {
+		err = errStalePublication
+	}
 	var f *source.File
 	if err == nil {
 		f, err = source.Call(ctx, v.Source, r, p.Manifest)
@@ -128,7 +162,8 @@ func (v *Version) importPublication(ctx context.Context, r source.Request, limit
 		err = v.probe(ctx, r, p)
 	}
 	if err == nil {
-		v.pub.used.Store(true)
+		v.SetPublication(p.Stamp)
+		v.pub.packed.Store(p.Packs > 0)
 		v.pub.mu.Lock()
 		v.pub.found = p
 		v.pub.mu.Unlock()
@@ -247,12 +282,14 @@ func (im *importer) flush(ctx context.Context, r source.Request, next uint64) er
 	for i, e := range entries {
 		items[i] = cache.Item{Name: e.Name, Attr: e.Attr, Pieces: e.Pieces}
 		// What the source itself has said outranks the publication. It alone may say where a link to a directory leads.
+		// Without data it is also asked who may reach a link's target, which no other check covers.
 		have, err := v.Gen.Lookup(dir.Serial, e.Name)
-		if e.Via != "" && e.IsDir() {
+		asked := e.Via != "" && (e.IsDir() || v.Source.Shared() && !v.pub.packed.Load())
+		if asked {
 			have, err = v.describe(ctx, r, &dir, e.Name)
 		}
 		if err == nil && (!have.Same(&e.Attr) || !have.SameAccess(&e.Attr) || have.Via != e.Via) ||
-			errors.Is(err, cache.ErrAbsent) && (dir.Listed || e.Via != "" && e.IsDir()) {
+			errors.Is(err, cache.ErrAbsent) && (dir.Listed || asked) {
 			return errStalePublication
 		} else if err != nil && !errors.Is(err, cache.ErrAbsent) {
 			return err

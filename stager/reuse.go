@@ -28,7 +28,7 @@ func (v *Version) newReuser() *reuser {
 	}
 	for _, base := range v.Bases() {
 		// A publication can claim any identity for a file, so it speaks only for its owner's versions.
-		if !base.IsArchive() && (base.Root.UID == v.Root.UID || !base.Published()) {
+		if !base.IsArchive() && (base.Root.UID == v.Root.UID || base.Publication() == "") {
 			u.bases = append(u.bases, base)
 		}
 	}

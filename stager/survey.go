@@ -48,6 +48,7 @@ func (v *Version) Survey(ctx context.Context, who source.Identity, priority sour
 	report := func(path string, c Change) error {
 		mu.Lock()
 		defer mu.Unlock()
+		v.outdated()
 		return differs(path, c)
 	}
 	return v.walk(ctx, []uint64{cache.Root}, func(ctx context.Context, dir *cache.Node) ([]uint64, error) {

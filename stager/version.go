@@ -33,6 +33,7 @@ type Origin struct {
 	// ExpandNested is as the source had it when the generation began, since it changes the tree.
 	ExpandNested bool
 	Counters     *Counters
+	Staleness    Staleness
 	// Bases returns the generations that may hold some of the same files, best first.
 	Bases func() []*Version
 }
@@ -143,7 +144,7 @@ func (v *Version) settle(ctx context.Context, r source.Request, n *cache.Node) e
 	if err != nil || back {
 		return err
 	}
-	if v.Gen.Summary() != nil || n.Serial == cache.Root {
+	if v.outdated(); v.Gen.Summary() != nil || n.Serial == cache.Root {
 		return changedError(w.Real)
 	}
 	parent, err := v.Gen.Node(n.Parent)

@@ -54,7 +54,7 @@ func runRelease(c *cli.Context) error {
 	released.Versions = listed(released.Versions)
 	return report(c, released, func(p *page) {
 		for _, v := range released.Versions {
-			p.line("released %s: %s", title(v.Dataset, v.Version), v.Traffic)
+			p.line("released %s: %s", title(v.Dataset, v.Version), v.Summary())
 		}
 	})
 }

@@ -151,7 +151,7 @@ func (h holding) release(ran bool) {
 	}
 	for _, v := range released.Versions {
 		if !h.quiet {
-			say("%s: %s", title(v.Dataset, v.Version), v.Traffic)
+			say("%s: %s", title(v.Dataset, v.Version), v.Summary())
 		}
 	}
 }

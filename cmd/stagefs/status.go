@@ -128,6 +128,7 @@ func versionRows(v api.Status) [][]string {
 		}
 		add("lease", lease)
 	}
+	add("lease", harmless(v.Unleased))
 	if !v.LastUsed.IsZero() {
 		add("last used", units.Duration(time.Since(v.LastUsed).Round(time.Second))+" ago")
 	}

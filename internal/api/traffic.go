@@ -27,3 +27,11 @@ func (t Traffic) String() string {
 	return fmt.Sprintf("hits were %s; misses read %s from the source and waited %s",
 		strings.Join(ratios, ", "), units.Size(t.MissBytes), units.Seconds(t.MissWaitSeconds))
 }
+
+// Summary is the traffic's line, which says so if it covers only part of the lease.
+func (u Usage) Summary() string {
+	if u.SinceRestart {
+		return "since the daemon restarted, " + u.Traffic.String()
+	}
+	return u.Traffic.String()
+}

@@ -82,6 +82,7 @@ type Status struct {
 	Why         []text.Raw        `json:"why,omitempty"`    // why the version is here
 	Pinned      bool              `json:"pinned"`
 	Leases      []Lease           `json:"leases,omitempty"`
+	Unleased    text.Raw          `json:"unleased,omitempty"` // why the user's last lease on it was refused
 	LastUsed    time.Time         `json:"last_used,omitzero"`
 	Tags        map[string]string `json:"tags,omitempty"`
 	Traffic     Traffic           `json:"traffic"`
@@ -196,6 +197,8 @@ type Usage struct {
 	Dataset text.Raw `json:"dataset"`
 	Version text.Raw `json:"version"`
 	Traffic Traffic  `json:"traffic"`
+	// SinceRestart says that the daemon restarted meanwhile, and that what came before is not counted.
+	SinceRestart bool `json:"since_restart,omitempty"`
 }
 
 // VerifyRequest checks a version's local data.

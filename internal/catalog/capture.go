@@ -44,14 +44,15 @@ type record struct {
 	Pending bool `json:"pending,omitempty"` // a refresh that no path means yet
 	Retired bool `json:"retired,omitempty"` // no path means it any more
 
-	StagedBy  source.Identity `json:"staged_by"`
-	Why       text.Raw        `json:"why,omitempty"`
-	Wanted    bool            `json:"wanted,omitempty"`  // a run is to be resumed
-	Insists   bool            `json:"insists,omitempty"` // for a job
-	Partial   bool            `json:"partial,omitempty"`
-	Filtered  bool            `json:"filtered,omitempty"`
-	Published bool            `json:"published,omitempty"`
-	PerUser   bool            `json:"per_user,omitempty"`
+	StagedBy source.Identity `json:"staged_by"`
+	Why      text.Raw        `json:"why,omitempty"`
+	Wanted   bool            `json:"wanted,omitempty"`  // a run is to be resumed
+	Insists  bool            `json:"insists,omitempty"` // for a job
+	Partial  bool            `json:"partial,omitempty"`
+	Filtered bool            `json:"filtered,omitempty"`
+	PerUser  bool            `json:"per_user,omitempty"`
+
+	Publication string `json:"publication,omitempty"` // the stamp of the one that it came from
 
 	Validated time.Time `json:"validated,omitzero"`
 	Scrubbed  time.Time `json:"scrubbed,omitzero"`
@@ -86,11 +87,12 @@ type capture struct {
 	// The rest is guarded by Catalog.mu.
 	rec       record
 	run       *run
-	failure   error         // of the last run
-	notBefore time.Time     // for a run that nobody asked for
-	pause     time.Duration // that led to notBefore
-	roomThen  int64         // what could be had when the last run failed
-	holds     int           // requests in progress
+	failure   error               // of the last run
+	notBefore time.Time           // for a run that nobody asked for
+	pause     time.Duration       // that led to notBefore
+	roomThen  int64               // what could be had when the last run failed
+	holds     int                 // requests in progress
+	unleased  map[uint32]text.Raw // why a user's lease was refused, perhaps after the user stopped waiting
 	wantSeal  bool
 	warming   *warming
 	forgotten bool // the kernel has been told that its path means something else
@@ -132,7 +134,7 @@ func (c *Catalog) loadCaptures() error {
 
 func (c *Catalog) register(g *cache.Generation, rec record, root manifest.Attr) *capture {
 	name := source.Name{Dataset: string(rec.Dataset), Version: string(rec.Version)}
-	v := &capture{c: c, rec: rec, origin: string(rec.Path)}
+	v := &capture{c: c, rec: rec, origin: string(rec.Path), unleased: map[uint32]text.Raw{}}
 	src := c.opt.Sources.Get(rec.Kind, string(rec.Source))
 	src.Seen()
 	c.mu.Lock()
@@ -143,9 +145,9 @@ func (c *Catalog) register(g *cache.Generation, rec record, root manifest.Attr) 
 	v.tally = c.tallies[name]
 	v.Version = c.opt.Stager.Version(g, stager.Origin{
 		Name: name, Source: src, Real: string(rec.Real), Root: root, ExpandNested: rec.Nested,
-		Counters: &v.tally.Counters, Bases: v.bases,
+		Counters: &v.tally.Counters, Bases: v.bases, Staleness: v,
 	})
-	v.SetPublished(rec.Published)
+	v.SetPublication(rec.Publication)
 	v.perUser.Store(rec.PerUser)
 	v.lastUsed.Store(rec.LastUsed.UnixNano())
 	v.gate = c.newVersionGate(v, rec.Grants)
@@ -255,7 +257,7 @@ func (v *capture) update(change func(*record)) error {
 	grants, verdicts, warnings := v.gate.recorded(), v.verdicts.recorded(), v.Warnings()
 	v.c.mu.Lock()
 	rec := &v.rec
-	rec.LastUsed, rec.Published, rec.PerUser = time.Unix(0, v.lastUsed.Load()), v.Published(), v.perUser.Load()
+	rec.LastUsed, rec.Publication, rec.PerUser = time.Unix(0, v.lastUsed.Load()), v.Publication(), v.perUser.Load()
 	if rec.Grants, rec.Verdicts = grants, verdicts; len(warnings) > 0 {
 		rec.Warnings = raw(warnings)
 	}
@@ -277,7 +279,7 @@ func (v *capture) save() { _ = v.update(func(*record) {}) }
 // saveIfChanged stores a record that is unsaved, or whose time of last use is behind by more than slack.
 func (v *capture) saveIfChanged(slack time.Duration) {
 	rec := v.record()
-	if v.unsaved.Load() || v.lastUsed.Load()-rec.LastUsed.UnixNano() > int64(slack) || rec.Published != v.Published() {
+	if v.unsaved.Load() || v.lastUsed.Load()-rec.LastUsed.UnixNano() > int64(slack) || rec.Publication != v.Publication() {
 		v.save()
 	}
 }

@@ -58,9 +58,9 @@ type lease struct {
 }
 
 type held struct {
-	Dataset text.Raw `json:"dataset"`
-	Version text.Raw `json:"version"`
-	before  api.Traffic
+	Dataset text.Raw     `json:"dataset"`
+	Version text.Raw     `json:"version"`
+	before  *api.Traffic // nil if an earlier process took it
 }
 
 func (h held) name() source.Name {
@@ -122,6 +122,11 @@ func (c *Catalog) newLease(who source.Identity, pid int, req *api.StageRequest) 
 	if l.ID == "" && req.Job != "" {
 		l.ID = text.Raw("slurm-" + req.Job)
 	}
+	c.mu.Lock()
+	if have := c.leases[l.leaseKey]; have != nil {
+		l.TTL = have.TTL // adding a version must not cut short what the lease holds already
+	}
+	c.mu.Unlock()
 	limited := who.UID != source.Self().UID && cfg.Users.MaxLease > 0
 	if req.TTLSeconds > 0 {
 		l.TTL = time.Duration(min(req.TTLSeconds, 100*365*86400) * float64(time.Second))
@@ -174,8 +179,8 @@ func (c *Catalog) takeLease(want *lease, versions []*capture) (warning, err erro
 	l.Job, l.Process, l.TTL = cmp.Or(want.Job, l.Job), want.Process, want.TTL
 	l.Taken, l.Expires = time.Now(), time.Now().Add(want.TTL)
 	for _, v := range versions {
-		if !l.holds(v.Name) {
-			l.Holds = append(l.Holds, held{text.Raw(v.Dataset), text.Raw(v.Name.Version), v.tally.traffic()})
+		if delete(v.unleased, l.UID); !l.holds(v.Name) {
+			l.Holds = append(l.Holds, held{text.Raw(v.Dataset), text.Raw(v.Name.Version), new(v.tally.traffic())})
 		}
 	}
 	c.mu.Unlock()
@@ -228,15 +233,18 @@ func (c *Catalog) withinLeaseLimit(key leaseKey, v *capture) error {
 	if bytes <= most {
 		return nil
 	}
+	refusal := fault.NoSpace.Errorf("with %s, user %d would lease %s or more, and the limit is %s; release a lease, or read it without one",
+		v, key.UID, units.Size(bytes), units.Size(most))
+	c.log.Warn("a version was taken off a lease", "lease", string(key.ID), "error", refusal)
 	c.mu.Lock()
+	v.unleased[key.UID] = text.Raw("it is not leased: " + refusal.Error())
 	if l := c.leases[key]; l != nil {
 		if l.Holds = slices.DeleteFunc(l.Holds, func(h held) bool { return h.name() == v.Name }); len(l.Holds) == 0 {
 			delete(c.leases, key)
 		}
 	}
 	c.mu.Unlock()
-	return errors.Join(fault.NoSpace.Errorf("with %s, user %d would lease %s or more, and the limit is %s; release a lease, or read it without one",
-		v, key.UID, units.Size(bytes), units.Size(most)), c.saveLease(key))
+	return errors.Join(refusal, c.saveLease(key))
 }
 
 // Release ends a lease, or a job's leases. An operator can end anyone's.
@@ -284,9 +292,9 @@ func (c *Catalog) Release(ctx context.Context, caller Caller, req api.ReleaseReq
 func (c *Catalog) endLocked(l *lease, usage []api.Usage) []api.Usage {
 	delete(c.leases, l.leaseKey)
 	for _, h := range l.Holds {
-		u := api.Usage{Dataset: h.Dataset, Version: h.Version}
+		u := api.Usage{Dataset: h.Dataset, Version: h.Version, SinceRestart: h.before == nil}
 		if v := c.current[h.name()]; v != nil {
-			u.Traffic = trafficSince(v.tally.traffic(), h.before)
+			u.Traffic = trafficSince(v.tally.traffic(), *cmp.Or(h.before, &api.Traffic{}))
 		}
 		if !slices.ContainsFunc(usage, func(have api.Usage) bool { return have.Dataset == u.Dataset && have.Version == u.Version }) {
 			usage = append(usage, u)

@@ -112,3 +112,29 @@ func (v *capture) stageAsNow(ctx context.Context, who source.Identity, progress 
 	}
 	return cause(ctx, err)
 }
+
+func (v *capture) staleNote() string {
+	if !v.Source.Versioned() {
+		return noteName("stale-", v.Dataset)
+	}
+	return noteName("stale-", v.Dataset, v.Name.Version)
+}
+
+// IsStale implements stager.Staleness.
+func (v *capture) IsStale(stamp string) bool {
+	noted, _ := v.c.store.Note(v.staleNote())
+	return string(noted) == stamp
+}
+
+// SetStale implements stager.Staleness.
+func (v *capture) SetStale(stamp string) {
+	v.c.saving.Lock()
+	defer v.c.saving.Unlock()
+	if v.IsStale(stamp) {
+		return
+	}
+	v.c.log.Warn("a publication is stale, and other nodes may not notice; publish the version again", "version", v.String())
+	if err := v.c.store.SaveNote(v.staleNote(), []byte(stamp)); err != nil {
+		v.c.log.Warn("cannot record that a publication is stale", "error", err)
+	}
+}

@@ -49,7 +49,7 @@ func (v *capture) status(who source.Identity) api.Status {
 	}
 	if v.IsArchive() {
 		s.Origin = "archive"
-	} else if v.Published() {
+	} else if v.Publication() != "" {
 		s.Origin = "publication"
 	}
 	c.mu.Lock()
@@ -79,6 +79,7 @@ func (v *capture) status(who source.Identity) api.Status {
 	} else if s.Error != nil {
 		s.Error.Message = "staging failed for another user"
 	}
+	s.Unleased = v.unleased[who.UID]
 	v.explainPresence(&s, who, operator)
 	return s
 }
@@ -104,7 +105,9 @@ func (v *capture) explainPresence(s *api.Status, who source.Identity, operator b
 	} else if len(s.Why) == 0 {
 		why("was kept earlier, and may be evicted")
 	}
-	if len(s.Why) == 0 {
+	if len(s.Why) == 0 && s.LocalBytes == 0 && s.Traffic == (api.Traffic{}) {
+		why("only looked at")
+	} else if len(s.Why) == 0 {
 		why("read through the mount")
 	}
 }

@@ -73,9 +73,11 @@ func packName(number uint32) string { return fmt.Sprintf("pack-%06d", number) }
 // Publication is one that was found. Its methods block on the NAS, so they are called inside source.Call.
 type Publication struct {
 	Head
-	Dir  string
-	tree *source.Tree
-	root manifest.Attr
+	Dir string
+	// Stamp tells it from any other that is published in its place.
+	Stamp string
+	tree  *source.Tree
+	root  manifest.Attr
 }
 
 // ErrNone means that there is no publication, or none that this user may read.
@@ -92,6 +94,7 @@ func Find(dir string, tree *source.Tree, root manifest.Attr) (*Publication, erro
 		return nil, err
 	}
 	defer f.Close()
+	p.Stamp = fmt.Sprintf("%d@%d.%09d", f.Attr.Ino, f.Attr.Mtime.Sec, f.Attr.Mtime.Nsec)
 	folder, err := tree.Restat(dir)
 	if err == nil {
 		err = p.trust(dir, &folder)

@@ -125,6 +125,7 @@ func writeError(err error) error {
 }
 
 // makeParents makes directories that all can search, whatever the daemon's umask, and that list no names.
+// Whoever may publish in the directory above may do so in them.
 func makeParents(dir string) error {
 	if _, err := os.Stat(dir); !errors.Is(err, fs.ErrNotExist) {
 		return err
@@ -137,7 +138,18 @@ func makeParents(dir string) error {
 	} else if err != nil {
 		return err
 	}
-	return os.Chmod(dir, 0o711)
+	var above unix.Stat_t
+	if err := unix.Stat(filepath.Dir(dir), &above); err != nil {
+		return err
+	}
+	mode := 0o711 | above.Mode&(unix.S_ISVTX|unix.S_ISGID|0o022)
+	if mode&0o022 == 0o020 && os.Lchown(dir, -1, int(above.Gid)) != nil {
+		_, noACL := unix.Getxattr(dir, "system.posix_acl_access", nil)
+		if noACL != nil {
+			mode &^= 0o020 // which would admit another group
+		}
+	}
+	return os.NewSyscallError("chmod "+dir, unix.Chmod(dir, mode))
 }
 
 // create opens a file as the publisher. Writes through it keep that identity.

@@ -166,8 +166,13 @@ func (h Hooks) TaskProlog(ctx context.Context, out io.Writer) error {
 		}
 		// It was still staging when the prolog ended.
 		list, err := h.Client.Status(ctx, api.RefRequest{Ref: o.Path})
-		if err == nil && len(list.Versions) == 1 && list.Versions[0].State == api.Failed && list.Versions[0].Error != nil {
-			outcomes[i].Problem = list.Versions[0].Error.Message
+		if err != nil || len(list.Versions) != 1 {
+			continue
+		}
+		if v := &list.Versions[0]; v.State == api.Failed && v.Error != nil {
+			outcomes[i].Problem = v.Error.Message
+		} else {
+			outcomes[i].Problem = v.Unleased
 		}
 	}
 	_, err = io.WriteString(out, complaints(outcomes))
@@ -194,7 +199,7 @@ func (h Hooks) Epilog(ctx context.Context) error {
 			name += "@" + v.Version
 		}
 		h.Log(fmt.Sprintf("job %s: released %s: %s (hit_bytes=%d miss_bytes=%d)",
-			job, text.Printable(name), v.Traffic, v.Traffic.HitBytes, v.Traffic.MissBytes))
+			job, text.Printable(name), v.Summary(), v.Traffic.HitBytes, v.Traffic.MissBytes))
 	}
 	return errors.Join(err, removal)
 }

@@ -151,6 +151,19 @@ print stagefs: ./slow: disk full
 	}
 }
 
+func TestTheUserHearsOfALeaseThatEndedAfterTheProlog(t *testing.T) {
+	d := apitest.New(t)
+	apitest.Handle(d, api.RouteStage, func(c apitest.Call, _ api.StageRequest) (api.StatusList, error) {
+		c.Progress(api.Status{Path: "/mnt/a", State: api.Staging})
+		<-c.Done()
+		return api.StatusList{}, c.Err()
+	})
+	apitest.Answer(d, api.RouteStatus, api.StatusList{Versions: []api.Status{{State: api.Partial, Unleased: "over the limit"}}})
+	if got := newJob(t, d.Socket, "stagefs:a").start(0); got != "export STAGEFS_PATH=/mnt/a\nprint stagefs: a: over the limit\n" {
+		t.Errorf("the task prolog printed %q", got)
+	}
+}
+
 func TestTheUserHearsOfAMissingOrHungDaemon(t *testing.T) {
 	hung := apitest.New(t)
 	apitest.Handle(hung, api.RouteStage, func(c apitest.Call, _ api.StageRequest) (api.StatusList, error) {
