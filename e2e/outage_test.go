@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -30,6 +31,17 @@ func eachOutage(t *testing.T, test func(t *testing.T, begin, end func(*testnas.N
 			t.Parallel()
 			test(t, ends[0], ends[1])
 		})
+	}
+}
+
+func TestOutageOfAnotherSourceDoesNotTroubleAListing(t *testing.T) {
+	t.Parallel()
+	s := startShelf(t, "")
+	s.write("sets/set/v1/file", "data")
+	s.nas.SetFault(testnas.Fault{Hang: true, Prefix: "flat"})
+	defer s.nas.ClearFault()
+	if r := s.Run("ls", "set", "--json"); s.listedRefs(r) != "set@v1" || r.Stderr != "" || strings.Contains(r.Stdout, "warnings") {
+		t.Errorf("want the version, and no word of the other source: %v", r)
 	}
 }
 

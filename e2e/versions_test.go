@@ -69,6 +69,7 @@ func TestVersionsAreFoundByName(t *testing.T) {
 				t.Errorf("--tag %s selects %q, want %q", tag, got, want)
 			}
 		}
+		wantSame(t, "ls of one version", s.listedRefs(s.Run("ls", "tagged@v2", "--json")), "tagged@v2")
 		if table := s.OK("ls", "tagged"); !strings.Contains(table, "split=val") {
 			t.Errorf("the table has no tags:\n%s", table)
 		}
@@ -187,6 +188,8 @@ func TestVersionsAreComparedAndVerified(t *testing.T) {
 		t.Error("verify read from the NAS without --source")
 	}
 	wantBad("rewritten", "verify", "set@v1", "--source")
+	s.check(os.Chmod(s.nas.BackingPath("sets/set/v2"), 0o775))
+	wantBad(".", "verify", "set@v2", "--source")
 
 	data := s.fill("sets/large/v1", 1, 3<<20)
 	path := s.Stage("large@v1")

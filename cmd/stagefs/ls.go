@@ -11,7 +11,7 @@ func lsCommand() *cli.Command {
 		Name:      "ls",
 		Aliases:   []string{"list"},
 		Usage:     "list the versions that the sources offer, beside what is local",
-		ArgsUsage: "[DATASET]",
+		ArgsUsage: "[DATASET | REF]",
 		Description: `Tags come from a .stagefs.toml at the top of a version.
 
 Examples:

@@ -26,9 +26,11 @@ func (c *Catalog) List(ctx context.Context, caller Caller, req api.ListRequest) 
 	local := c.visible(ctx, who, dataset)
 	if dataset != "" && len(offers)+len(local) == 0 {
 		t, err := c.resolve(ctx, who, req.Dataset)
-		if err == nil {
-			_, err = c.describe(ctx, who, t)
+		if err != nil {
+			return list, err
 		}
+		s, err := c.describe(ctx, who, t)
+		list.Versions = append(list.Versions, s)
 		return list, err
 	}
 	for _, v := range local {

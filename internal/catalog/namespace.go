@@ -38,6 +38,8 @@ func (c *Catalog) Single() fusefs.Version { return c.theSingle() }
 func (c *Catalog) offers(ctx context.Context, who source.Identity, dataset string, limit time.Duration) (found []target, failures []error) {
 	var mu sync.Mutex
 	var group sync.WaitGroup
+	ctx, enough := context.WithCancel(ctx)
+	defer enough()
 	for _, src := range c.opt.Sources.All() {
 		group.Go(func() {
 			wait := limit
@@ -52,7 +54,9 @@ func (c *Catalog) offers(ctx context.Context, who source.Identity, dataset strin
 			for _, name := range names {
 				found = append(found, target{Name: name, src: src})
 			}
-			if err != nil {
+			if dataset != "" && len(names) > 0 {
+				time.AfterFunc(glanceLimit, enough) // a dataset has one source, so a slow other is not waited for
+			} else if err != nil && !errors.Is(err, context.Canceled) {
 				failures = append(failures, err)
 			}
 		})
