@@ -78,6 +78,15 @@ func (v *capture) stopWarming() {
 	}
 }
 
+func (v *capture) awaitWarming() {
+	v.c.mu.Lock()
+	w := v.warming
+	v.c.mu.Unlock()
+	if w != nil {
+		<-w.done
+	}
+}
+
 // errTooLarge says that warming would push out more than it brings in.
 var errTooLarge = errors.New("it does not fit in half of the memory that is available")
 

@@ -318,6 +318,9 @@ func (q *request) complete(ctx context.Context, it *item, started func()) error 
 	if err == nil {
 		err = cmp.Or(q.check(it), q.findRest(ctx, it))
 	}
+	if q.c.opt.Single != nil {
+		v.awaitWarming() // its user may unmount next, which open directories would refuse
+	}
 	if v.saveIfChanged(time.Minute); err == nil && q.Warm && v.Gen.Ready() {
 		v.stopWarming()
 		if err := v.warm(ctx, fusefs.WarmAll, q.who.UID != v.Root.UID); err != nil {
