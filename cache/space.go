@@ -33,6 +33,7 @@ type Usage struct {
 	Excess   int64 // what must be evicted: use is above the capacity, or the disk is fuller than allowed
 	DiskFree int64
 	DiskFull bool // the disk leaves no room, although the capacity does
+	NoInodes bool // it has blocks, but no inodes for data
 }
 
 // SetLimits changes the capacity, and the space to leave free on the disk.
@@ -64,10 +65,11 @@ func (s *Store) Usage() Usage {
 	defer s.space.mu.Unlock()
 	capacity, disk := s.rooms(true)
 	free := s.disk.free(2 * spareInodes)
+	blocks := s.disk.free(0)
 	return Usage{
 		Capacity: s.space.capacity, Used: s.used(), Room: max(min(capacity, disk), 0),
 		Excess:   max(s.used()-s.space.capacity, max(s.space.minFree, s.disk.indexFloor())-free, 0),
-		DiskFree: s.disk.free(0), DiskFull: disk < manifest.PieceSize && disk < capacity,
+		DiskFree: blocks, DiskFull: disk < manifest.PieceSize && disk < capacity, NoInodes: blocks > 0 && s.disk.free(4*spareInodes) == 0,
 	}
 }
 

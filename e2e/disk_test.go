@@ -75,7 +75,7 @@ func TestDiskFilledBySomeoneElse(t *testing.T) {
 			})
 			readAll()
 			fill()
-			d.Run("stage", "large@v1").Want(t, 4)
+			d.Run("stage", "large@v1").Want(t, 4, map[string]string{"blocks": " free, ", "inodes": "too few free inodes"}[name])
 			d.wantState("pinned", api.Ready)
 			d.wantHTTP("/healthz", http.StatusOK)
 			d.waitMetric(0, "stagefs_takeovers")

@@ -11,6 +11,7 @@ import (
 
 	"stagefs/internal/api"
 	"stagefs/internal/fault"
+	"stagefs/internal/text"
 	"stagefs/internal/units"
 )
 
@@ -115,6 +116,9 @@ func (s staging) send(ctx context.Context, client *api.Client) (api.StatusList, 
 		}
 		err = fault.Timeout.Errorf("not ready after %s (%s); staging goes on, and the path works meanwhile",
 			units.Duration(s.timeout), strings.Join(behind, "; "))
+	} else if errors.Is(err, context.DeadlineExceeded) {
+		err = fault.Timeout.Errorf("not ready after %s: the NAS, or else the daemon, did not answer about %s in time; `stagefs doctor` says which",
+			units.Duration(s.timeout), text.Printable(s.Refs[0]))
 	}
 	if err == nil && len(list.Versions) != len(s.Refs) {
 		err = fault.Other.Errorf("the daemon answered for %d of %d references", len(list.Versions), len(s.Refs))

@@ -248,7 +248,9 @@ func (v *capture) conclude(ctx context.Context, r *run, err error, began time.Ti
 func (v *capture) doesNotFit() error {
 	totals, usage := v.Gen.Totals(), v.c.store.Usage()
 	limit := "the cache's capacity is " + units.Size(usage.Capacity) + " with its index"
-	if usage.DiskFull {
+	if usage.DiskFull && usage.NoInodes {
+		limit = "the cache disk has too few free inodes"
+	} else if usage.DiskFull {
 		limit = "the cache disk has " + units.Size(usage.DiskFree) + " free, which min_free and the index need"
 	}
 	return fault.NoSpace.Errorf("%s does not fit: it has %s, of which %s is local; %s, and other versions hold %s. "+
