@@ -91,4 +91,7 @@ func TestLoadersBenchReadsBothSides(t *testing.T) {
 			t.Errorf("the table lacks %q:\n%s", word, table)
 		}
 	}
+	d.must(os.Mkdir(d.nas.BackingPath("packed"), 0o755))
+	packWith(t, `tar -cf "$0" .`, d.origin("data"), d.origin("packed")+".tar")
+	d.Run("bench", "packed@v1").Want(t, 0, "measuring the mount alone")
 }

@@ -108,4 +108,11 @@ func TestRunWithoutADaemon(t *testing.T) {
 		t.Errorf("a second run left the mounts %q (%v), and read %d bytes from the NAS", mounts, err, s.nas.Counts().BytesRead)
 	}
 	harness.Run(t, run("true", "imagenet@v1")).Want(t, 7)
+
+	s.Start()
+	s.Stage(s.nas.Path("scratch/a"))
+	digest := s.Status(s.nas.Path("scratch/a")).Digest
+	s.Stop()
+	harness.Run(t, run("exit 17", "./a", "--expect", digest)).Want(t, 17)
+	harness.Run(t, run("exit 17", "./b", "--expect", digest)).Want(t, 9)
 }

@@ -128,9 +128,14 @@ func runBench(c *cli.Context) error {
 	if err != nil {
 		return err
 	}
+	// That a version is an archive may be known only now.
+	now, err := statusOf(c.Context, connect(c), req)
+	if err != nil {
+		return err
+	}
 	result := benchResult{Dataset: v.Dataset, Version: v.Version, State: v.State, Files: len(listing.Paths)}
 	var sourceErr error
-	if v.Origin == "archive" {
+	if now.Origin == "archive" {
 		say("the source is an archive, which a dataloader cannot read file by file: measuring the mount alone")
 	} else {
 		result.Source, sourceErr = measureSide(c.Context, v.Source, listing.Paths, pattern, limit)

@@ -60,7 +60,7 @@ func mountPrivately(ctx context.Context, c *cli.Context, words []string, s stagi
 		}
 		mounts = append(mounts, m)
 		h := holding{api.NewClient(m.socket()), s}
-		h.Refs, h.Partial, h.Job = []text.Raw{text.Raw(source)}, true, ""
+		h.Refs, h.Partial, h.Job = []text.Raw{text.Raw(source)}, s.Expect == "", ""
 		if err := m.await(ctx, h.client); err != nil {
 			return mounts, held, err
 		}
