@@ -178,11 +178,13 @@ func TestAccessIsWidenedByARecheck(t *testing.T) {
 	testenv.NeedRoot(t)
 	t.Parallel()
 	s := startShelf(t, "")
-	for _, name := range []string{"file", "dir/file", "acl", "closed"} {
+	for _, name := range []string{"file", "dir/file", "acl", "closed", "redacted", "cleaned/secret"} {
 		s.write("sets/set/v1/"+name, "data")
 	}
 	s.own("sets/set/v1/file", 0o600)
 	s.own("sets/set/v1/closed", 0o600)
+	s.own("sets/set/v1/redacted", 0o600)
+	s.own("sets/set/v1/cleaned", 0o700)
 	s.own("sets/set/v1/dir", 0o700)
 	s.setACL("sets/set/v1/acl", 0o644, labACL{id: labStranger.UID, mask: 4})
 	path, widened := s.Stage("set@v1"), []string{"file", "dir/file", "acl"}
@@ -192,11 +194,19 @@ func TestAccessIsWidenedByARecheck(t *testing.T) {
 	s.own("sets/set/v1/file", 0o644)
 	s.own("sets/set/v1/dir", 0o755)
 	s.setACL("sets/set/v1/acl", 0o644, labACL{id: labStranger.UID, bits: 4, mask: 4})
+	s.write("sets/set/v1/redacted", "****")
+	s.own("sets/set/v1/redacted", 0o644)
+	s.check(os.Remove(s.nas.BackingPath("sets/set/v1/cleaned/secret")))
+	s.own("sets/set/v1/cleaned", 0o755)
 	s.OK("recheck")
 	for _, name := range widened {
 		s.wantRead(labStranger, path+"/"+name, "data")
 	}
 	s.wantRead(labStranger, path+"/closed", labRefused)
+	// What was opened is not what the node has.
+	s.wantRead(labStranger, path+"/redacted", labRefused)
+	wantSame(t, "a stranger's listing", labTry(labStranger, "list", path+"/cleaned"), labRefused)
+	s.wantRead(labOwner, path+"/redacted", "data")
 }
 
 func TestAccessWhileTheNASFails(t *testing.T) {

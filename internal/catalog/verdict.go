@@ -138,6 +138,8 @@ func (v *capture) judge(ctx context.Context, who source.Identity, n *cache.Node)
 			v.verdicts.restore([]verdict{have})
 		}
 		return have.Rights
+	case a.now.Ino != n.Ino || a.now.Mtime != n.Mtime || a.now.Size != n.Size && n.IsFile():
+		fresh.Rights &= formerRights(&n.Attr, &a.now, who, have.Rights)
 	case a.now.Same(&n.Attr) && n.Class != 0 && !v.perUser.Load() && (!recorded || have.Serial == 0):
 		fresh.verdictKey = verdictKey{UID: who.UID, Class: n.Class} // it is as recorded, and so speaks for its class
 	}
@@ -148,6 +150,18 @@ func (v *capture) judge(ctx context.Context, who source.Identity, n *cache.Node)
 		v.unsaved.Store(true)
 	}
 	return fresh.Rights
+}
+
+// formerRights bounds a verdict on a file whose content has changed at the source.
+// Opening the new content to someone says nothing of the old, which is what the node has.
+func formerRights(old, now *manifest.Attr, who source.Identity, recorded fusefs.Rights) fusefs.Rights {
+	rights := fusefs.Stat | recorded
+	for _, right := range []fusefs.Rights{fusefs.Read, fusefs.Search} {
+		if old.Class == 0 && permits(old, who, right) || old.Class != 0 && (who.UID == old.UID || now.Mode == old.Mode && now.GID == old.GID) {
+			rights |= right
+		}
+	}
+	return rights
 }
 
 var errEnough = errors.New("enough")
