@@ -84,11 +84,18 @@ func Run(ctx context.Context, opt Options) error {
 	cfg := d.cfg()
 	d.log.Info("serving", "mount", text.Printable(cfg.Mount), "cache", text.Printable(cfg.CacheDir), "socket", text.Printable(cfg.Socket),
 		"engine", d.stager.Engine(), "passthrough", d.server.Passthrough(), "taken_over", takenOver)
+	d.inForce()
 	opt.Keeper.Status("serving " + text.Printable(cfg.Mount))
 	if opt.Keeper.Ready(); opt.Ready != nil {
 		opt.Ready(takenOver)
 	}
 	return d.serve(ctx, signals)
+}
+
+func (d *daemon) inForce() {
+	if d.opt.InForce != nil {
+		d.opt.InForce()
+	}
 }
 
 func (d *daemon) cfg() *config.Config { return d.config.Load() }
@@ -240,7 +247,7 @@ func (d *daemon) reload() {
 	defer d.opt.Keeper.Ready()
 	cfg, err := d.opt.Reload()
 	if err == nil {
-		err = checkPlaces(&cfg, nil) // which also resolves its paths
+		err = checkPlaces(&cfg, nil)
 	}
 	if err != nil {
 		d.metrics.failed(err)
@@ -253,6 +260,8 @@ func (d *daemon) reload() {
 	}
 	if fixed(&cfg) != fixed(old) {
 		d.log.Warn("mount, cache_dir, socket, metrics_addr, engine, log_format and passthrough change only with a restart")
+	} else {
+		d.inForce()
 	}
 	cfg.Mount, cfg.CacheDir, cfg.Socket, cfg.MetricsAddr = old.Mount, old.CacheDir, old.Socket, old.MetricsAddr
 	cfg.Engine, cfg.LogFormat, cfg.Passthrough = old.Engine, old.LogFormat, old.Passthrough

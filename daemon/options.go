@@ -24,6 +24,9 @@ type Options struct {
 	// Reload reads the configuration again, on SIGHUP. It may be nil.
 	Reload func() (config.Config, error)
 
+	// InForce is called once all of Config, or of what Reload returned, has been seen to work. It may be nil.
+	InForce func()
+
 	// Ready is called once reads and the control socket work. It may be nil and must not block.
 	Ready func(takenOver bool)
 }

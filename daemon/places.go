@@ -17,9 +17,6 @@ import (
 	"stagefs/stager"
 )
 
-// Check returns the error that Run would give for a daemon's paths.
-func Check(cfg config.Config) error { return checkPlaces(&cfg, nil) }
-
 // checkPlaces resolves the links in the daemon's own paths, and refuses those that cannot work.
 func checkPlaces(cfg *config.Config, single *config.Source) (err error) {
 	for _, path := range []*string{&cfg.Mount, &cfg.CacheDir} {

@@ -217,7 +217,7 @@ func TestTakeoverKeepsTheLastGoodConfiguration(t *testing.T) {
 	for _, spoil := range []func() error{
 		func() error { return os.WriteFile(d.ConfigPath(), []byte("this is no TOML"), 0o644) },
 		func() error {
-			return os.WriteFile(d.ConfigPath(), []byte("require_mount = \"/no/such/disk\"\n"), 0o644)
+			return os.WriteFile(d.ConfigPath(), fmt.Appendf(nil, "require_mount = %q", d.Dir), 0o644) // only a start finds that out
 		},
 		func() error { return os.Remove(d.ConfigPath()) },
 	} {
@@ -227,6 +227,7 @@ func TestTakeoverKeepsTheLastGoodConfiguration(t *testing.T) {
 		d.waitMetric(2<<30, "stagefs_cache_capacity_bytes")
 	}
 	awaitLogLine(t, d.Daemon, "the old one stays in force", 3)
+	awaitLogLine(t, d.Daemon, "the last start with it failed", 1)
 	d.must(os.WriteFile(d.ConfigPath(), []byte(strings.Replace(good, "2GiB", "3GiB", 1)), 0o644))
 	d.Replace(syscall.SIGUSR2)
 	d.waitMetric(3<<30, "stagefs_cache_capacity_bytes")

@@ -143,12 +143,10 @@ func runDaemon(c *cli.Context, k *keeper.Client) error {
 	} else if refused != nil {
 		log.Error("the configuration is bad; the old one stays in force", "error", refused)
 	}
-	file.keep(log)
-	return serve(daemon.Options{Config: cfg, Log: log, Keeper: k, Reload: func() (config.Config, error) {
-		cfg, err := file.reload()
+	return serve(daemon.Options{Config: cfg, Log: log, Keeper: k, InForce: func() { file.keep(log) }, Reload: func() (config.Config, error) {
+		cfg, err := file.read()
 		if err == nil {
 			setLevel(level, cfg)
-			file.keep(log)
 		}
 		return cfg, err
 	}}, nil)

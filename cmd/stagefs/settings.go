@@ -2,16 +2,17 @@ package main
 
 import (
 	"bytes"
+	"errors"
 	"log/slog"
 
 	"github.com/urfave/cli/v2"
 
-	"stagefs/daemon"
 	"stagefs/internal/config"
 	"stagefs/internal/keeper"
 )
 
-const settingsName = "config"
+// The keeper has the text that was last in force, and any other with which a start is under way.
+const goodName, triedName = "config", "config-tried"
 
 // settings reads the daemon's file, and leaves its last good text with the
 // keeper: a mistake in it must not turn the next crash into a lost mount.
@@ -30,25 +31,19 @@ func (s *settings) read() (config.Config, error) {
 	})
 }
 
-func (s *settings) reload() (config.Config, error) {
-	cfg, err := s.read()
-	if err == nil {
-		err = daemon.Check(cfg)
-	}
-	return cfg, err
-}
-
 // start returns the settings. If they are a predecessor's, refused is what is wrong with the file.
 func (s *settings) start() (cfg config.Config, refused, err error) {
 	cfg, err = s.read()
-	good, ok := s.keeper.TakeText(settingsName)
+	good, ok := s.keeper.TakeText(goodName)
 	if !ok || err == nil && bytes.Equal(good, s.text) {
 		return cfg, nil, err
-	} else if err == nil {
-		err = daemon.Check(cfg)
 	}
 	if err == nil {
-		return cfg, nil, nil
+		if tried, ok := s.keeper.TakeText(triedName); !ok || !bytes.Equal(tried, s.text) {
+			_ = s.keeper.StoreText(triedName, s.text) // or else there is only no way back
+			return cfg, nil, nil
+		}
+		err = errors.New("the last start with it failed")
 	}
 	old, unusable := daemonConfig(s.c, func(path string) (config.Config, error) { return config.Parse(path, good) })
 	if unusable != nil {
@@ -58,8 +53,9 @@ func (s *settings) start() (cfg config.Config, refused, err error) {
 	return old, err, nil
 }
 
+// keep records that the text is in force.
 func (s *settings) keep(log *slog.Logger) {
-	if err := s.keeper.StoreText(settingsName, s.text); err != nil {
+	if err := errors.Join(s.keeper.StoreText(goodName, s.text), s.keeper.Remove(triedName)); err != nil {
 		log.Warn("a successor will not have this configuration to fall back on", "error", err)
 	}
 }
