@@ -17,6 +17,7 @@ func layUnsampled(r stageRig, dataset string) (dir string) {
 	for i := range 70 {
 		files[fmt.Sprintf("top%02d/deep/er/file", i)] = "data"
 	}
+	files["top69/deep/er/empty"], files["top69/deep/er/zeros"] = "", "\x00\x00\x00\x00"
 	layFiles(r.t, r.source(dataset), files)
 	return "top69/deep/er"
 }
@@ -29,8 +30,12 @@ func TestPublishedManifestMissesNoChange(t *testing.T) {
 		"added":     func(dir string) error { return os.WriteFile(dir+"/new", []byte("new"), 0o644) },
 		"removed":   func(dir string) error { return os.Remove(dir + "/file") },
 		"rewritten": func(dir string) error { return os.WriteFile(dir+"/file", []byte("other data"), 0o644) },
-		"closed":    func(dir string) error { return os.Chmod(dir, 0o700) },
-		"hidden":    func(dir string) error { return os.Chmod(dir+"/file", 0o600) },
+		"filled":    func(dir string) error { return os.WriteFile(dir+"/empty", []byte("data"), 0o644) },
+		"zeros":     func(dir string) error { return os.WriteFile(dir+"/zeros", []byte("data"), 0o644) },
+		// As with a new ACL, only the time of change tells.
+		"touched": func(dir string) error { return os.Chmod(dir+"/file", 0o644) },
+		"closed":  func(dir string) error { return os.Chmod(dir, 0o700) },
+		"hidden":  func(dir string) error { return os.Chmod(dir+"/file", 0o600) },
 	} {
 		dir := layUnsampled(publisher, dataset)
 		publisher.publish(dataset)

@@ -131,6 +131,10 @@ func residentPages(path string) (resident int, err error) {
 		return 0, err
 	}
 	defer f.Close()
+	return residentPagesOf(f)
+}
+
+func residentPagesOf(f *os.File) (resident int, err error) {
 	info, err := f.Stat()
 	if err != nil {
 		return 0, err
@@ -217,4 +221,30 @@ func TestSealedEpochsAreTheKernelsAlone(t *testing.T) {
 			t.Errorf("%d pages of %s are held a second time (%v)", pages, segment, err)
 		}
 	}
+}
+
+func TestSourcePagesAreNotKept(t *testing.T) {
+	t.Parallel()
+	eachStagingEngine(t, func(t *testing.T, engine string) {
+		r := newEngineRig(t, unsealedConfig, engine)
+		files := map[string]string{"small": noise(1, 2000), "large": noise(2, 6<<20)}
+		layFiles(t, r.source("staged"), files)
+		layFiles(t, r.source("missed"), files)
+		packWith(t, `tar -cf "$0" .`, r.source("staged"), r.archivePath("packed", ".tar"))
+		var sources []*os.File // opened first, since each open empties the test NAS's page cache
+		for _, path := range []string{"staged/v1/small", "staged/v1/large", "missed/v1/small", "missed/v1/large", "packed/v1.tar"} {
+			f, err := drillOpen(r.nas.Path("data", path))
+			succeed(t, err)
+			t.Cleanup(func() { _ = f.Close() })
+			sources = append(sources, f)
+		}
+		r.stage("staged")
+		r.stage("packed")
+		wantOnlyFiles(t, r.mounted("missed"), files)
+		for _, f := range sources {
+			if pages, err := residentPagesOf(f); err != nil || pages > 0 {
+				t.Errorf("the page cache has %d pages of %s (%v)", pages, f.Name(), err)
+			}
+		}
+	})
 }

@@ -55,7 +55,7 @@ func (a archiveReader) readRange(dst []byte, off int64) error {
 			buf, err := call(a.ctx, v, r, func() (*[]byte, error) {
 				buf := buffer.Take(len(part))
 				v.Counters.Ops[source.OpOpen].Add(1)
-				now, err := source.ReadAt(v.Real, (*buf)[:len(part)], off+int64(at))
+				now, err := v.readSource(v.Real, (*buf)[:len(part)], off+int64(at))
 				if moved(err) {
 					return nil, cmp.Or(v.tree.Replaced(&v.Root), v.sameArchive(&now, false))
 				} else if err != nil {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"sync"
-	"syscall"
 	"time"
 
 	"golang.org/x/sync/semaphore"
@@ -20,7 +19,7 @@ import (
 // maxPending bounds the pieces that are in flight or being retried.
 const maxPending = 2 * source.MaxDepth
 
-// directFrom is the size from which a piece is read past the page cache. A smaller one costs little there.
+// directFrom is the size from which a piece is written past the page cache. A smaller one leaves it at the next sync.
 const directFrom = 32 << 10
 
 // copier goes through a generation's nodes in the order of their serials, and fetches what is not local.
@@ -31,6 +30,8 @@ type copier struct {
 	pending *semaphore.Weighted
 	span    span
 	seen    sync.Map // serials of the nodes that were found changed
+
+	submitted int // pieces given to the engine
 
 	parent uint64
 	dir    source.Where
@@ -99,15 +100,19 @@ func (c *copier) copyFile(ctx context.Context, n *cache.Node) (err error) {
 	if !c.Filter.All() && !c.Filter.picks(manifest.Join(c.dir.Rel, n.Name)) {
 		return nil
 	}
-	if local, err := c.Gen.Local(n); err != nil || local {
-		return err
-	}
 	path := n.Via
 	if path == "" {
 		path = c.dir.Real + "/" + n.Name
 	}
-	if c.keepsChanging(path) {
-		return nil
+	if c.pub.imported.Load() && !c.pub.packed.Load() {
+		defer func(before int) {
+			if err == nil && c.submitted == before && !c.full.Load() {
+				err = c.confirm(ctx, n.Attr, path)
+			}
+		}(c.submitted)
+	}
+	if local, err := c.Gen.Local(n); err != nil || local || c.keepsChanging(path) {
+		return err
 	}
 	for i := int64(0); i < manifest.Pieces(n.Size) && err == nil; i++ {
 		if c.full.Load() && len(c.reuser.bases) == 0 {
@@ -121,6 +126,25 @@ func (c *copier) copyFile(ctx context.Context, n *cache.Node) (err error) {
 		err = c.Gen.Complete(n)
 	}
 	return err
+}
+
+// confirm compares the source with a manifest's word on a file that is not read: an empty one, say, or one from another version.
+func (c *copier) confirm(ctx context.Context, published manifest.Attr, path string) error {
+	if err := c.pending.Acquire(ctx, 1); err != nil {
+		return err
+	}
+	r := c.request()
+	r.Op, r.Count = source.OpStat, 1
+	go func() {
+		defer c.pending.Release(1)
+		now, err := call(ctx, c.Version, r, func() (manifest.Attr, error) { return c.tree.Stat(path) })
+		if moved(err) || err == nil && !now.Same(&published) {
+			c.outdated()
+		} else if err != nil {
+			c.fail(err)
+		}
+	}()
+	return nil
 }
 
 func (c *copier) keepsChanging(path string) bool {
@@ -177,14 +201,14 @@ func (c *copier) copyPiece(ctx context.Context, n *cache.Node, i int64, path str
 	buf := buffer.Take(size)
 	var failed error
 	j := &job{who: c.Who, last: last, slot: slot, Range: source.Range{
-		Path: path, Off: i * manifest.PieceSize, Buf: (*buf)[:w.length()], Direct: w.length() >= directFrom && !c.lane.buffered.Load(),
+		Path: path, Off: i * manifest.PieceSize, Buf: (*buf)[:w.length()], Direct: !c.lane.buffered.Load(),
 	}}
 	j.inspect = func(now *manifest.Attr, err error) bool {
 		c.Counters.Ops[source.OpOpen].Add(1)
 		if ticket.Done(err); err == nil {
 			c.countRead(r, len(j.Buf))
 			p.piece, err = p.accept(path, now, j.Buf, 0)
-		} else if j.Direct && (errors.Is(err, syscall.EINVAL) || errors.Is(err, syscall.EOPNOTSUPP)) {
+		} else if j.Direct && refusesDirect(err) {
 			c.lane.buffered.Store(true)
 		}
 		failed = err
@@ -199,6 +223,7 @@ func (c *copier) copyPiece(ctx context.Context, n *cache.Node, i int64, path str
 			c.retryLater(ctx, &p)
 		}
 	}
+	c.submitted++
 	c.lane.engine.submit(j)
 	return nil
 }

@@ -3,9 +3,11 @@ package stager
 import (
 	"context"
 	"errors"
+	"syscall"
 	"time"
 
 	"stagefs/cache"
+	"stagefs/internal/buffer"
 	"stagefs/internal/manifest"
 	"stagefs/internal/source"
 )
@@ -19,11 +21,14 @@ type want struct {
 	index int64
 	piece manifest.Piece
 	known bool // piece has the checksums that the content must have
+	// hearsay says that only a publication has described the file, whose ACL may have changed since.
+	hearsay bool
 }
 
 func (v *Version) want(n *cache.Node, i int64) (w want, err error) {
 	w = want{node: n, index: i}
 	w.piece, w.known, err = v.Gen.Piece(n, i)
+	w.hearsay = !w.piece.Local && v.Gen.Summary() == nil && v.Publication() != ""
 	return w, err
 }
 
@@ -43,7 +48,7 @@ func (w *want) matches(data []byte, off int) (manifest.Piece, bool) {
 // content. Where checksums will tell, a new hard link to it is no change.
 func (w *want) plausible(now *manifest.Attr) bool {
 	n := w.node
-	return now.Same(&n.Attr) || w.known && now.Size == n.Size && now.Mtime == n.Mtime && now.Mode == n.Mode && now.UID == n.UID && now.GID == n.GID
+	return now.Same(&n.Attr) || w.known && !w.hearsay && now.Size == n.Size && now.Mtime == n.Mtime && now.Mode == n.Mode && now.UID == n.UID && now.GID == n.GID
 }
 
 // accept checks what was read from the file at path, whose attributes afterwards are now.
@@ -75,6 +80,23 @@ func readRequest(r source.Request, bytes int) source.Request {
 	return r
 }
 
+func refusesDirect(err error) bool {
+	return errors.Is(err, syscall.EINVAL) || errors.Is(err, syscall.EOPNOTSUPP)
+}
+
+// readSource leaves no copy in the page cache, unless the offset or the source rules out direct I/O. buf is from the package buffer.
+func (v *Version) readSource(path string, buf []byte, off int64) (manifest.Attr, error) {
+	buffered := &v.stager.lane(v.Source).buffered
+	r := source.Range{Path: path, Off: off, Buf: buf, Direct: off%4096 == 0 && !buffered.Load()}
+	now, err := r.Read()
+	if r.Direct && refusesDirect(err) {
+		buffered.Store(true)
+		r.Direct = false
+		return r.Read()
+	}
+	return now, err
+}
+
 // fetched is checked content, with its checksums if it is a whole piece.
 type fetched struct {
 	data  []byte
@@ -100,9 +122,9 @@ func (v *Version) obtain(ctx context.Context, r source.Request, w *want, from, t
 	r = readRequest(r, to-from)
 	err = v.steadily(ctx, r, w.node, func() (err error) {
 		got, err = call(ctx, v, r, func() (fetched, error) {
-			data := make([]byte, to-from)
+			data := buffer.Make(to - from)
 			v.Counters.Ops[source.OpOpen].Add(1)
-			now, err := source.ReadAt(where.Real, data, w.index*manifest.PieceSize+int64(from))
+			now, err := v.readSource(where.Real, data, w.index*manifest.PieceSize+int64(from))
 			if err != nil {
 				return fetched{}, err
 			}
@@ -224,7 +246,7 @@ func (v *Version) Check(ctx context.Context, who source.Identity, n *cache.Node)
 	return v.steadily(ctx, r, n, func() error {
 		return v.do(ctx, r, func() error {
 			v.Counters.Ops[source.OpOpen].Add(1)
-			now, err := source.ReadAt(where.Real, nil, 0)
+			now, err := source.Range{Path: where.Real}.Read()
 			if err == nil && !w.plausible(&now) {
 				return changedError(where.Real)
 			}

@@ -118,7 +118,7 @@ func (r *run) usePublication(ctx context.Context) bool {
 	} else if p.Packs > 0 {
 		return true
 	}
-	// Each file is checked as it is opened, so checking each directory too costs little, and misses nothing.
+	// Each file is checked as it is copied, so checking each directory too costs little, and misses nothing.
 	changed, err := r.changedDirs(ctx)
 	if len(changed) > 0 {
 		r.outdated()

@@ -230,7 +230,7 @@ func (c *verifier) compare(ctx context.Context, r source.Request, w *want) error
 		buf := buffer.Take(w.length())
 		defer buffer.Give(buf)
 		data := (*buf)[:w.length()]
-		now, err := source.ReadAt(where.Real, data, w.index*manifest.PieceSize)
+		now, err := c.readSource(where.Real, data, w.index*manifest.PieceSize)
 		if moved(err) {
 			if down := c.tree.Replaced(&c.Root); fault.Of(down) == fault.Unavailable {
 				return down

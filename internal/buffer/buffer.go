@@ -39,6 +39,11 @@ func Take(need int) *[]byte {
 	return new(slab[:size:size])
 }
 
+// Make returns size bytes that start on a page and have the capacity to end on one. They are not given back.
+func Make(size int) []byte {
+	return make([]byte, size, max(size+4095, 4096)&^4095) // Go aligns these sizes to a page
+}
+
 // hugeSlab lies in the Go heap, so it is freed once none of its buffers is in use.
 func hugeSlab(size int) []byte {
 	slab := make([]byte, size+hugePage)

@@ -13,12 +13,6 @@ import (
 	"stagefs/internal/text"
 )
 
-// ReadAt fills buf from the file at a real path, and returns the file's attributes
-// as the server has them afterwards. A file that ends early gives ErrChanged.
-func ReadAt(path string, buf []byte, off int64) (manifest.Attr, error) {
-	return Range{Path: path, Off: off, Buf: buf}.Read()
-}
-
 // Range is a part of a file to be read.
 type Range struct {
 	Path string
@@ -45,7 +39,8 @@ func (r Range) Span(need int) []byte {
 	return r.Buf[:need]
 }
 
-// Read is ReadAt.
+// Read fills Buf from the file, whose path is a real one, and returns its attributes
+// as the server has them afterwards. A file that ends early gives ErrChanged.
 func (r Range) Read() (manifest.Attr, error) {
 	fd, err := openReal(r.Path, r.Flags())
 	if err != nil {
@@ -129,9 +124,20 @@ func (f *File) stat(flags int) (a manifest.Attr, err error) {
 // Stat asks the server for the file's present attributes.
 func (f *File) Stat() (manifest.Attr, error) { return f.stat(RecheckFlags) }
 
+// dropBehind keeps a file that is read from end to end from filling the page cache.
+// It goes back over earlier reads, since the kernel drops no folio that a range only touches.
+func (f *File) dropBehind(off int64, length int) {
+	const large, behind = 1 << 20, 4 << 20
+	if conn, err := f.file.SyscallConn(); err == nil && length >= large {
+		from := max(off-behind, 0)
+		_ = conn.Control(func(fd uintptr) { _ = unix.Fadvise(int(fd), from, off+int64(length)-from, unix.FADV_DONTNEED) }) // advice only
+	}
+}
+
 // ReadAt fills buf. A file that ends early gives ErrChanged.
 func (f *File) ReadAt(buf []byte, off int64) error {
 	n, err := f.file.ReadAt(buf, off)
+	f.dropBehind(off, n)
 	if errors.Is(err, io.EOF) {
 		now, err := f.Stat()
 		if err != nil {
