@@ -183,7 +183,7 @@ func TestStageASplitThatIsMadeOfLinks(t *testing.T) {
 	layFiles(t, r.source("d", "all"), map[string]string{"a": wanted["soft"], "b": wanted["chain"], "sub/c": wanted["dir/c"], "d": wanted["hard"], "unused": noise(5, 160)})
 	val := r.source("d", "val")
 	succeed(t, os.Mkdir(val, 0o755), os.Link(r.source("d", "all/d"), val+"/hard"), os.Symlink("b", r.source("d", "all/link")),
-		os.Symlink("../all/a", val+"/soft"), os.Symlink("../all/link", val+"/chain"), os.Symlink("../all/sub", val+"/dir"))
+		os.Symlink("all", r.source("d", "alias")), os.Symlink("../alias/a", val+"/soft"), os.Symlink("../all/link", val+"/chain"), os.Symlink("../all/sub", val+"/dir"))
 	_, err := os.Stat(r.mounted("d", "all/d")) // so that the node knows the file by its other name first
 	succeed(t, err)
 	wantSame(t, "local bytes", r.stage("d", "--include", "val").LocalBytes, 150)

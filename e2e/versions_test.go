@@ -70,6 +70,7 @@ func TestVersionsAreFoundByName(t *testing.T) {
 			}
 		}
 		wantSame(t, "ls of one version", s.listedRefs(s.Run("ls", "tagged@v2", "--json")), "tagged@v2")
+		wantSame(t, "the same with another tag", s.listedRefs(s.Run("ls", "tagged@v2", "--tag", "split=train", "--json")), "")
 		if table := s.OK("ls", "tagged"); !strings.Contains(table, "split=val") {
 			t.Errorf("the table has no tags:\n%s", table)
 		}

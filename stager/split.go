@@ -4,6 +4,7 @@ import (
 	"context"
 	"path"
 	"path/filepath"
+	"strings"
 
 	"stagefs/cache"
 )
@@ -17,8 +18,8 @@ func (r *run) followLinks(ctx context.Context) (matches, grew bool, err error) {
 			return ctx.Err()
 		}
 		matches = true
-		if target := path.Join(path.Dir(at), n.Target); n.Target != "" {
-			if !n.Leaves && filepath.IsLocal(target) && target != "." && !covers(r.Filter.exclude, target) {
+		if n.Target != "" {
+			if target := r.throughLinks(path.Join(path.Dir(at), n.Target)); !n.Leaves && filepath.IsLocal(target) && target != "." && !covers(r.Filter.exclude, target) {
 				grew = r.Filter.add(target) || grew
 			}
 		} else if e.Cookie != n.Serial { // data is copied under a file's first name
@@ -31,4 +32,22 @@ func (r *run) followLinks(ctx context.Context) (matches, grew bool, err error) {
 		return nil
 	})
 	return matches, grew, err
+}
+
+// throughLinks replaces the links among a path's directories by their targets, as far as the index knows them.
+func (r *run) throughLinks(rel string) string {
+	const maxHops = 40
+	dir, done := uint64(cache.Root), ""
+	for hops := 0; hops < maxHops; {
+		name, rest, more := strings.Cut(rel, "/")
+		n, err := r.Gen.Lookup(dir, name)
+		if !more || err != nil || n.Leaves || !n.IsDir() && n.Target == "" {
+			break
+		} else if n.IsDir() {
+			dir, done, rel = n.Serial, path.Join(done, name), rest
+		} else {
+			dir, done, rel, hops = cache.Root, "", path.Join(done, n.Target, rest), hops+1
+		}
+	}
+	return path.Join(done, rel)
 }

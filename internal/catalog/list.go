@@ -30,7 +30,7 @@ func (c *Catalog) List(ctx context.Context, caller Caller, req api.ListRequest) 
 			return list, err
 		}
 		s, err := c.describe(ctx, who, t)
-		list.Versions = append(list.Versions, s)
+		list.Versions = withTags([]api.Status{s}, req.Tags)
 		return list, err
 	}
 	for _, v := range local {
@@ -50,14 +50,18 @@ func (c *Catalog) List(ctx context.Context, caller Caller, req api.ListRequest) 
 	}
 	slices.SortFunc(list.Versions, func(a, b api.Status) int { return source.CompareNames(nameOf(&a), nameOf(&b)) })
 	c.markLatest(ctx, who, offers, list.Versions)
-	list.Versions = slices.DeleteFunc(list.Versions, func(s api.Status) bool {
-		return slices.ContainsFunc(req.Tags, func(want string) bool {
+	list.Versions = withTags(list.Versions, req.Tags)
+	return list, nil
+}
+
+func withTags(versions []api.Status, tags []string) []api.Status {
+	return slices.DeleteFunc(versions, func(s api.Status) bool {
+		return slices.ContainsFunc(tags, func(want string) bool {
 			key, value, compare := strings.Cut(want, "=")
 			have, ok := s.Tags[strings.TrimSpace(key)]
 			return !ok || compare && have != strings.TrimSpace(value)
 		})
 	})
-	return list, nil
 }
 
 func nameOf(s *api.Status) source.Name {
