@@ -12,8 +12,8 @@ import (
 	"stagefs/cache"
 )
 
-// maxSealed bounds the sealed mounts, each of which keeps a few threads.
-const maxSealed = 256
+// MaxSealed bounds the sealed mounts, each of which keeps a few threads.
+const MaxSealed = 256
 
 // ErrBusy means that something in a version is open.
 var ErrBusy = errors.New("files in it are open")
@@ -51,7 +51,7 @@ func (s *Server) Seal(g *cache.Generation, path string) error {
 		return nil
 	case s.opt.Single || s.HasOpen(g.ID()):
 		return ErrBusy
-	case !s.opt.Shared || count >= maxSealed:
+	case !s.opt.Shared || count >= MaxSealed:
 		return nil
 	}
 	device, err := openDevice()

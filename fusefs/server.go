@@ -198,7 +198,9 @@ func (s *Server) Knows(generation uint32) bool {
 }
 
 // MayHaveLostRequests reports whether a takeover may have left handles that are never closed.
-func (s *Server) MayHaveLostRequests() bool { return !s.Resend() && s.state.Takeovers() > 0 }
+func (s *Server) MayHaveLostRequests() bool {
+	return !s.Resend() && s.state.Takeovers() > s.state.drains.Load()
+}
 
 // Forget makes the kernel look a name in a dataset up again, and detaches a sealed mount there.
 // With an empty dataset the name is one at the root. Files that are open stay as they are.
@@ -257,7 +259,11 @@ func (s *Server) conns() []*conn {
 func (s *Server) Pause(limit time.Duration) bool {
 	s.sealing.Lock()
 	defer s.sealing.Unlock()
-	return s.stop(limit)
+	drained := s.stop(limit)
+	if drained {
+		s.state.drains.Add(1)
+	}
+	return drained
 }
 
 func (s *Server) stop(limit time.Duration) bool {

@@ -27,6 +27,7 @@ type shared struct {
 	format    uint64
 	commits   atomic.Uint64
 	takeovers atomic.Uint64
+	drains    atomic.Uint64 // takeovers before which every request was answered
 	single    atomic.Uint32 // the generation at the root of a single mount
 
 	handlesUsed, namesUsed, knownUsed atomic.Uint32
