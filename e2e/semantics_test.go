@@ -244,7 +244,7 @@ func TestSemanticsOfPassthrough(t *testing.T) {
 	t.Parallel()
 	r := newStageRig(t, unsealedConfig)
 	if !r.Info().Passthrough {
-		t.Skip("needs FUSE passthrough: root, and Linux 6.9")
+		testenv.Missing(t, "needs FUSE passthrough: root, and Linux 6.9")
 	}
 	content := noise(5, 9<<20)
 	layFiles(t, r.source("d"), map[string]string{"early": content, "late": content})

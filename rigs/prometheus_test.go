@@ -91,7 +91,7 @@ func TestPrometheus(t *testing.T) {
 	}{{"FullyWarm", "mix", local}, {"Passthrough", "shards", shards}} {
 		t.Run(load.name, func(t *testing.T) {
 			if load.name == "Passthrough" && !d.Info().Passthrough {
-				t.Skip("this kernel has no FUSE passthrough")
+				testenv.Missing(t, "this kernel has no FUSE passthrough")
 			}
 			counted := func() float64 { return d.Metric("stagefs_read_bytes_total", "dataset="+load.dataset) }
 			before := counted()

@@ -101,7 +101,7 @@ func TestEnginesAgree(t *testing.T) {
 func TestIdleRingsAreNotWaitingForIO(t *testing.T) {
 	e, err := newRingEngine()
 	if err != nil {
-		t.Skipf("without io_uring: %v", err)
+		testenv.Missing(t, "without io_uring: %v", err)
 	}
 	defer e.close()
 	threadsIn := func(call int) (n int) {
