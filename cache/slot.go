@@ -191,7 +191,12 @@ func (s *Slot) Target(data []byte) (fd int, offset int64, padded []byte) {
 
 // Written takes the outcome of such a write, and returns it with a full disk as ErrNoRoom.
 func (s *Slot) Written(err error) error {
-	if err = errors.Join(err, s.g.store.step("write data")); err != nil {
+	if err == nil {
+		if err = s.g.store.step("write data"); err != nil {
+			_ = pwrite(s.file.fd, make([]byte, s.length), s.offset) // an injected failure loses the bytes, as a real one does
+		}
+	}
+	if err != nil {
 		return writeError(fmt.Errorf("writing %s: %w", s.g.path(s.file.key.name()), err))
 	}
 	return nil

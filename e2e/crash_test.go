@@ -6,6 +6,8 @@ import (
 	"math"
 	"net/http"
 	"os"
+	"path/filepath"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -68,15 +70,37 @@ func (d *drill) live(dataset, phase string, disturbed func(attempt func(context.
 			if read := d.nas.Counts().BytesRead; read > 0 {
 				d.t.Fatalf("a ready version read %d bytes from the NAS", read)
 			}
+			d.waitNoWaste(dataset, others)
 		}
 	}
 	d.waitOnlyData(others)
+}
+
+// waitNoWaste waits until the data files, but for others, take little more than the version's size.
+func (d *drill) waitNoWaste(dataset string, others []string) {
+	d.t.Helper()
+	most := d.Status(dataset+"@v1").Bytes + 64<<10
+	d.until(func() error {
+		var used int64
+		seen := map[uint64]bool{}
+		for _, path := range d.dataFiles() {
+			var st syscall.Stat_t
+			if syscall.Stat(path, &st) == nil && !seen[st.Ino] && !slices.Contains(others, path) {
+				seen[st.Ino], used = true, used+st.Blocks*512
+			}
+		}
+		if used > most {
+			return fmt.Errorf("the data takes %d bytes, want at most %d", used, most)
+		}
+		return nil
+	})
 }
 
 // sweep disturbs steps 1, 1+stride, … of each phase, until a phase has no such step.
 func (d *drill) sweep(stride int, disturb func(step int, attempt func(context.Context) error) (struck bool)) {
 	d.t.Helper()
 	d.offerMixed("swept")
+	others, _ := filepath.Glob(d.CacheDir + "/gen/*")
 	var phase string
 	var step int
 	defer func() {
@@ -94,6 +118,13 @@ func (d *drill) sweep(stride int, disturb func(step int, attempt func(context.Co
 			d.t.Errorf("no fault struck in %s", phase)
 		}
 	}
+	d.Restart() // so that the kernel knows no generation
+	d.until(func() error {
+		if left, _ := filepath.Glob(d.CacheDir + "/gen/*"); !slices.Equal(left, others) {
+			return fmt.Errorf("the folders %q are left, want %q", left, others)
+		}
+		return nil
+	})
 }
 
 func TestCrashAtEachStep(t *testing.T) {
@@ -294,4 +325,25 @@ func TestCrashRecoveryDoesNotWaitForTheIndex(t *testing.T) {
 		t.Errorf("the index was opened before all that: %v", err)
 	}
 	d.must(d.await("the reader", read))
+}
+
+func TestCrashLosesNoRequest(t *testing.T) {
+	t.Parallel()
+	d := startDrill(t, "warm = false\n")
+	refreshed := d.ready("refreshed", drillSmall)
+	d.must(os.WriteFile(d.origin("refreshed", "added"), []byte("added"), 0o644))
+	d.offer("split", drillSmall)
+	d.nas.SetFault(testnas.Fault{Hang: true, Ops: []testnas.Op{testnas.Read}})
+	d.Stage("refreshed@v1", "--refresh", "--no-wait")
+	d.Stage("split@v1", "--include", "/"+drillSmall.DirName(1), "--no-wait")
+	d.waitSuccessor(d.whileUnserved(d.nas.ClearFault))
+	harness.Eventually(t, "the refresh to end", func() bool {
+		data, _ := os.ReadFile(refreshed + "/added")
+		return string(data) == "added"
+	})
+	d.wantState("refreshed", api.Ready)
+	harness.Eventually(t, "the split to be local", func() bool {
+		s := d.Status("split@v1")
+		return s.State == api.Partial && s.LocalFiles == int64(drillSmall.PerDir)
+	})
 }

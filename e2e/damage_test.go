@@ -169,6 +169,7 @@ func TestDamagedDataIsRefetchedOrRefused(t *testing.T) {
 func TestDamagedPassthroughFiles(t *testing.T) {
 	t.Parallel()
 	d := startDrill(t, "warm = false\n")
+	d.needPassthrough()
 	paths, root := d.readyWithData("shards", drillLarge), d.Path("shards", "v1")
 
 	d.must(spoilFile(paths[0]))
@@ -200,4 +201,44 @@ func TestDamagedPassthroughFiles(t *testing.T) {
 		return bytes.Equal(got, want)
 	})
 	d.must(checkColdTree(root, drillLarge))
+}
+
+func TestDamagedSplitIsMendedAndStaysASplit(t *testing.T) {
+	t.Parallel()
+	d := startDrill(t, "warm = false\n")
+	root := d.offer("shards", drillLarge)
+	d.Stage("shards@v1", "--include", drillLarge.Path(0))
+	path := d.dataFiles()[0]
+	want, err := os.ReadFile(path)
+	d.must(err)
+	mended := func() bool {
+		got, _ := os.ReadFile(path)
+		marks, _ := filepath.Glob(d.CacheDir + "/gen/*/damaged")
+		return bytes.Equal(got, want) && len(marks) == 0
+	}
+	d.must(spoilFile(path))
+	d.Run("verify", "shards@v1").Want(t, 9)
+	harness.Eventually(t, "damage that was seen to be mended", mended)
+	d.must(spoilFile(path))
+	d.Reload(d.Config + "scrub_after = \"1s\"\nscrub_rate = \"1GiB/s\"\n")
+	harness.Eventually(t, "the scrub to mend it", mended)
+	wantSame(t, "local bytes", d.wantState("shards", api.Partial).LocalBytes, drillLarge.Size)
+	d.must(checkColdPath(root, drillLarge, 0))
+}
+
+func TestDamagedManifestIsWrittenAgain(t *testing.T) {
+	t.Parallel()
+	d := startDrill(t, "warm = false\n")
+	root := d.ready("data", drillSmall)
+	digest := d.Status("data@v1").Digest
+	for _, harm := range []func(string) error{cutFile, os.Remove} {
+		d.Stop()
+		paths, _ := filepath.Glob(d.CacheDir + "/gen/*/manifest")
+		d.must(harm(paths[0]))
+		d.nas.Reset()
+		d.Start()
+		wantSame(t, "digest", d.WaitState("data@v1", api.Ready).Digest, digest)
+		d.must(checkColdTree(root, drillSmall))
+		wantBytesRead(t, d.nas, 0)
+	}
 }

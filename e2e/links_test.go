@@ -8,7 +8,9 @@ import (
 	"syscall"
 	"testing"
 
+	"stagefs/internal/api"
 	"stagefs/internal/harness"
+	"stagefs/internal/testenv"
 	"stagefs/internal/testnas"
 )
 
@@ -105,16 +107,76 @@ func TestLinksThatAreVersions(t *testing.T) {
 	for _, dir := range []string{"sets/set/v1", "sets/set/v2", "sets/far/v1", "scratch/monday", "scratch/tuesday"} {
 		s.write(dir+"/file", filepath.Base(dir))
 	}
+	s.write("sets/set/v2/only-v2", "")
 	s.in(t, "to another version", func(t *testing.T, s *shelf) {
 		s.symlink("v1", "sets/set/stable")
 		wantSame(t, "resolved", s.OK("resolve", "set@stable"), "set@v1")
 		path := s.Stage("set@stable", "--lease", "job")
 		s.relink("v2", "sets/set/stable")
 		wantSame(t, "resolved after the change", s.OK("resolve", "set@stable"), "set@v2")
-		s.Run("stage", "set@stable").Want(t, 0, "leads elsewhere", "the lease job")
-		s.wantFile(path+"/file", "v1")
+		for _, flags := range [][]string{nil, {"--lease", "job"}} {
+			s.Run(append([]string{"stage", "set@stable"}, flags...)...).Want(t, 0, "used as it was staged", "the lease job")
+			s.wantFile(path+"/file", "v1")
+		}
 		s.OK("release", "job")
-		s.wantFile(s.Stage("set@stable")+"/file", "v2")
+		s.Stage("set@stable", "--expect", s.Status("set@stable").Digest)
+		s.wantFile(path+"/file", "v1")
+
+		// A job that does not wait must not see the old data first.
+		s.nas.SetFault(testnas.Fault{Hang: true, Ops: []testnas.Op{testnas.Read}})
+		s.Stage("set@stable", "--lease", "next", "--no-wait")
+		_, err := os.Stat(path + "/only-v2")
+		s.nas.ClearFault()
+		s.check(err)
+		s.WaitState("set@stable", api.Ready)
+		s.wantFile(path+"/file", "v2")
+
+		s.nas.SetFault(testnas.Fault{Errno: syscall.EIO})
+		defer s.nas.ClearFault()
+		s.Run("resolve", "set@stable").Want(t, 0, "does not say where the link")
+	})
+	s.in(t, "to a copy, which is fetched as a delta", func(t *testing.T, s *shelf) {
+		s.fill("sets/delta/v1", 10, 10<<10)
+		s.linkCopy("sets/delta/v1", "sets/delta/v2")
+		s.write("sets/delta/v2/added", "added")
+		s.symlink("v1", "sets/delta/stable")
+		s.Stage("delta@stable")
+		s.relink("v2", "sets/delta/stable")
+		s.nas.Reset()
+		s.wantFile(s.Stage("delta@stable")+"/added", "added")
+		wantBytesRead(t, s.nas, int64(len("added")))
+	})
+	s.in(t, "whose old target is gone", func(t *testing.T, s *shelf) {
+		testenv.NeedRoot(t)
+		s.write("sets/gone/v1/file", "v1")
+		s.write("sets/gone/v2/file", "v2")
+		s.symlink("v1", "sets/gone/stable")
+		s.Stage("gone@stable")
+		s.relink("v2", "sets/gone/stable")
+		s.check(os.RemoveAll(s.nas.BackingPath("sets/gone/v1")))
+		wantSame(t, "resolved", s.RunAs(labStranger, "resolve", "gone@stable").Want(t, 0).Stdout, "gone@v2\n")
+		s.RunAs(labStranger, "stage", "gone@stable").Want(t, 0)
+		s.wantRead(labStranger, s.Path("gone/stable/file"), "v2")
+	})
+	s.in(t, "latest, as a directory that changes", func(t *testing.T, s *shelf) {
+		s.write("sets/inplace/latest/file", "old")
+		before := s.OK("resolve", "inplace")
+		s.Stage(before)
+		s.write("sets/inplace/latest/file", "newer")
+		after := s.OK("resolve", "inplace")
+		s.wantFile(s.Stage(before)+"/file", "old")
+		s.wantFile(s.Stage(after)+"/file", "newer")
+		s.Run("stage", before).Want(t, 9)
+	})
+	s.in(t, "latest, to where another user cannot follow", func(t *testing.T, s *shelf) {
+		testenv.NeedRoot(t)
+		s.write("sets/hers/v1/file", "v1")
+		s.write("scratch/private/run/file", "run")
+		s.own("scratch/private", 0o700)
+		s.symlink("../../scratch/private/run", "sets/hers/latest")
+		s.RunAs(labOwner, "stage", "hers").Want(t, 0)
+		s.RunAs(labStranger, "resolve", "hers").Want(t, 0, "leads nowhere")
+		s.wantState(api.Ready, "hers")
 	})
 	s.in(t, "latest, to nothing", func(t *testing.T, s *shelf) {
 		s.symlink("v3", "sets/set/latest")

@@ -30,6 +30,24 @@ func (d *drill) needResend() {
 	}
 }
 
+func (d *drill) needPassthrough() {
+	d.t.Helper()
+	if !d.Info().Passthrough {
+		testenv.Missing(d.t, "the kernel has no FUSE passthrough")
+	}
+}
+
+func TestTakeoverSealsWhatWasWaitingForThat(t *testing.T) {
+	t.Parallel()
+	d := startDrill(t, "warm = false\n")
+	file := d.open(filepath.Join(d.offer("data", drillSmall), drillSmall.Path(0)))
+	d.Stage("data@v1")
+	d.wantServed("data", "main")
+	d.Replace(syscall.SIGUSR2)
+	d.must(file.Close())
+	harness.Eventually(t, "the version to be sealed", func() bool { return d.Status("data@v1").Served == "sealed" })
+}
+
 func TestTakeoverOfManyKillsUnderReaders(t *testing.T) {
 	d := startDrill(t, "warm = false\n")
 	d.needResend()

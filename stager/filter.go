@@ -15,6 +15,7 @@ import (
 // all below it, and one without a slash matches a name at any depth.
 // The zero value picks all.
 type Filter struct {
+	given            [2][]text.Raw
 	include, exclude []string
 	linked           map[string]bool // what picked links lead to, and as false the directories above it
 }
@@ -35,9 +36,12 @@ func NewFilter(include, exclude []text.Raw) (f Filter, err error) {
 		}
 		return list
 	}
-	f.include, f.exclude = clean(include), clean(exclude)
+	f.given, f.include, f.exclude = [2][]text.Raw{include, exclude}, clean(include), clean(exclude)
 	return f, err
 }
+
+// Patterns returns what NewFilter was given.
+func (f Filter) Patterns() (include, exclude []text.Raw) { return f.given[0], f.given[1] }
 
 // All reports whether the filter picks every file.
 func (f Filter) All() bool { return len(f.include)+len(f.exclude) == 0 }

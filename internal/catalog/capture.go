@@ -49,12 +49,13 @@ type record struct {
 	Wanted   bool            `json:"wanted,omitempty"`  // a run is to be resumed
 	Insists  bool            `json:"insists,omitempty"` // for a job
 	Partial  bool            `json:"partial,omitempty"`
-	Filtered bool            `json:"filtered,omitempty"`
+	Include  []text.Raw      `json:"include,omitempty"`
+	Exclude  []text.Raw      `json:"exclude,omitempty"`
 	PerUser  bool            `json:"per_user,omitempty"`
 
 	Publication string `json:"publication,omitempty"` // the stamp of the one that it came from
 
-	Validated time.Time `json:"validated,omitzero"`
+	Validated time.Time `json:"validated,omitzero"` // zero until it has been ready
 	Scrubbed  time.Time `json:"scrubbed,omitzero"`
 	LastUsed  time.Time `json:"last_used"`
 
@@ -62,6 +63,14 @@ type record struct {
 	Warnings []text.Raw        `json:"warnings,omitempty"`
 	Grants   []grant           `json:"grants,omitempty"`
 	Verdicts []verdict         `json:"verdicts,omitempty"`
+}
+
+func (rec *record) filtered() bool { return len(rec.Include)+len(rec.Exclude) > 0 }
+
+// order is the one that was last carried out.
+func (rec *record) order() order {
+	filter, _ := stager.NewFilter(rec.Include, rec.Exclude) // it took them before
+	return order{who: rec.StagedBy, why: string(rec.Why), partial: rec.Partial, filter: filter}
 }
 
 // Tally counts for one version, through all its generations.
@@ -91,6 +100,7 @@ type capture struct {
 	notBefore time.Time           // for a run that nobody asked for
 	pause     time.Duration       // that led to notBefore
 	roomThen  int64               // what could be had when the last run failed
+	mendAfter time.Time           // the next attempt to repair it while it is unfinished
 	holds     int                 // requests in progress
 	unleased  map[uint32]text.Raw // why a user's lease was refused, perhaps after the user stopped waiting
 	wantSeal  bool
@@ -118,6 +128,8 @@ func (c *Catalog) loadCaptures() error {
 			c.log.Error("dropping a generation whose record is damaged", "generation", g.ID(), "error", errors.Join(err, g.Drop()))
 			continue
 		}
+		// One that has been ready, and is not frozen, has lost its manifest.
+		rec.Wanted = rec.Wanted || g.Summary() == nil && !rec.Validated.IsZero() && !rec.Retired
 		v := c.register(g, rec, root)
 		// What another kind of mount left in this directory is kept, but not served.
 		if rec.Pending || rec.Retired || g.Evicted() || rec.Shared != c.shared || (rec.Kind == source.Single) != (c.opt.Single != nil) {
@@ -169,7 +181,7 @@ func (c *Catalog) create(p source.Place, pending bool) (*capture, error) {
 		Format: recordFormat, Dataset: text.Raw(p.Dataset), Version: text.Raw(p.Version), Pending: pending,
 		Source: text.Raw(p.Source.Settings().Path), Kind: p.Source.Kind, Path: text.Raw(p.Path), Real: text.Raw(p.Real),
 		Root: p.Attr.Append(nil), Shared: c.shared, Nested: p.Source.Settings().ExpandNested,
-		LastUsed: c.now(), StagedBy: source.Self(),
+		LastUsed: c.now(), Scrubbed: c.now(), StagedBy: source.Self(),
 	}
 	root := p.Attr
 	if root.IsFile() {

@@ -104,9 +104,8 @@ func (c *Catalog) Start(server *fusefs.Server, takenOver bool) {
 	close(c.attached)
 	if takenOver {
 		c.expireGates()
-	} else {
-		c.sealRecent()
 	}
+	c.sealRecent(takenOver)
 	for _, loop := range []func(){c.sweepLoop, c.leaseLoop, c.ruleLoop, c.scrubLoop} {
 		c.spawn(loop)
 	}

@@ -40,7 +40,7 @@ func (v *capture) warmUp(who source.Identity, n *cache.Node) {
 		h.since, h.files = time.Time{}, nil
 	}
 	h.mu.Unlock()
-	if hot && v.due(now) && !v.record().Filtered {
+	if hot && v.due(now) && !new(v.record()).filtered() {
 		v.start(order{who: who, why: "hot: it was being read through"})
 	}
 }

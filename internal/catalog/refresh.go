@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"stagefs/internal/api"
+	"stagefs/cache"
 	"stagefs/internal/fault"
 	"stagefs/internal/source"
 	"stagefs/internal/text"
@@ -19,7 +19,9 @@ func (q *request) prepare(ctx context.Context, it *item) (err error) {
 	if leased := q.leased(it); leased != nil {
 		it.Name = leased.Name // one lease sees one generation
 	}
-	if it.v, err = c.acquire(ctx, q.who, it.target); err != nil {
+	if it.v, err = c.acquire(ctx, q.who, it.target); errors.Is(err, source.ErrReplaced) {
+		return q.supersede(ctx, it, err)
+	} else if err != nil {
 		return err
 	}
 	v, unversioned := it.v, it.Version == ""
@@ -30,10 +32,10 @@ func (q *request) prepare(ctx context.Context, it *item) (err error) {
 	case sum == nil || c.opt.Single != nil:
 		return nil // a run looks at all of an open generation anyway
 	case q.Refresh && !unversioned:
-		if err := q.alone(v); err != nil {
+		if err := q.alone(v); err != nil && !q.resolving {
 			return err
 		}
-	case !unversioned || !q.Refresh && it.fingerprint == sum.Fingerprint():
+	case !q.Refresh && it.fingerprint == sum.Fingerprint() || !unversioned && (it.Version != source.Latest || it.fingerprint == ""):
 		return nil
 	case !q.Refresh && it.fingerprint == "" && time.Since(v.record().Validated) < c.cfg().RevalidateAfter:
 		return nil
@@ -48,31 +50,55 @@ func (q *request) prepare(ctx context.Context, it *item) (err error) {
 	return q.renew(ctx, it, place)
 }
 
+// supersede gets a user past a generation whose source is gone, if its version is a link that leads elsewhere now.
+func (q *request) supersede(ctx context.Context, it *item, refusal error) error {
+	old := q.c.local(it.target)
+	if old == nil || !old.hold() {
+		return refusal
+	}
+	it.v = old
+	if place, moved := q.moved(ctx, it); moved {
+		if err := q.renew(ctx, it, place); err != nil || cmp.Or(it.next, it.v) != old {
+			return err
+		}
+	}
+	return refusal
+}
+
 // moved reports whether an item needs a new generation whatever its content, and of which place. That is so if its
 // version is a link that now leads elsewhere, or if unversioned data would get the path of an evicted generation.
 func (q *request) moved(ctx context.Context, it *item) (place source.Place, moved bool) {
-	v := it.v
+	v, sum := it.v, it.v.Gen.Summary()
 	revived := it.Version == "" && it.fingerprint == "" && q.c.opt.Single == nil && v.Name.Version != generationName(v.Gen.ID())
-	if !revived && !v.Source.ByLink(v.origin, v.Real) || !v.Source.Up() {
+	named := sum != nil && !q.Refresh && (it.fingerprint == sum.Fingerprint() || q.Expect == sum.Digest())
+	if !revived && (named || !v.Source.ByLink(v.origin, v.Real)) || !v.Source.Up() {
 		return place, false
 	}
 	ctx, cancel := context.WithTimeout(ctx, 2*glanceLimit) // what is local will do
 	defer cancel()
 	place, err := it.locate(ctx, q.who)
-	if err != nil || revived || place.Real == v.Real {
-		return place, err == nil && revived
-	}
-	if err := q.alone(v); err != nil {
-		q.warn("%s leads elsewhere by now, and is used as it was staged: %v", text.Printable(v.origin), err)
-		return place, false
-	}
-	return place, true
+	return place, err == nil && (revived || place.Real != v.Real)
 }
 
-// renew starts the generation that is to follow an item's.
+// renew starts the generation that is to follow an item's. A refresh switches a named version's path once
+// that is staged. Any other request must do so before it gives the path to a job, and leaves a leased one alone.
 func (q *request) renew(ctx context.Context, it *item, place source.Place) error {
-	unversioned := it.Version == ""
-	next, err := q.c.successor(it.v, place, !unversioned)
+	old, unversioned := it.v, it.Version == ""
+	atOnce, judge := !unversioned && !q.Refresh && !q.resolving, q
+	if atOnce {
+		judge = &request{c: q.c, who: q.who} // for which this one's lease counts too
+	}
+	keep := func(err error) error {
+		if !atOnce {
+			return err
+		}
+		q.warn("%s has changed, and is used as it was staged: %v", text.Printable(old.origin), err)
+		return nil
+	}
+	if err := judge.alone(old); err != nil && !unversioned && !q.resolving {
+		return keep(err)
+	}
+	next, err := q.c.successor(old, place, !unversioned)
 	if err != nil {
 		return err
 	}
@@ -80,13 +106,22 @@ func (q *request) renew(ctx context.Context, it *item, place source.Place) error
 		next.unhold()
 		return err
 	}
-	if unversioned {
+	if it.next = next; unversioned {
 		q.replace(it, next)
-	} else {
-		it.next = next
+	} else if atOnce {
+		if old.hold() {
+			it.earlier = old
+		}
+		if err := judge.swap(it); it.next != nil {
+			it.next = nil
+			next.unhold()
+			return keep(cmp.Or(err, errOvertaken))
+		}
 	}
 	return nil
 }
+
+var errOvertaken = errors.New("another request has refreshed it meanwhile; try again")
 
 // leased returns the generation of unversioned data that the request's lease holds already, or nil.
 func (q *request) leased(it *item) *capture {
@@ -182,6 +217,8 @@ func (q *request) swap(it *item) error {
 	old, err := c.current[next.Name], q.aloneLocked(next)
 	if old == next {
 		err = nil // another request has shared the refresh, and finished it
+	} else if next.rec.Retired || old != nil && old.Gen.ID() > next.Gen.ID() {
+		err = errOvertaken
 	} else if err == nil {
 		c.current[next.Name] = next
 	}
@@ -200,75 +237,36 @@ func (q *request) swap(it *item) error {
 			c.retire(o)
 		}
 		c.dismissEarlier(next)
-		next.serve(true)
+		if next.Gen.Ready() {
+			next.serve(true)
+		}
 	}
 	return err
 }
 
-// Resolve returns a reference that means the same data on every node.
-func (c *Catalog) Resolve(ctx context.Context, caller Caller, req api.RefRequest) (api.Resolved, error) {
-	who, t, err := c.begin(ctx, caller, req)
-	if err != nil {
-		return api.Resolved{}, err
+// resumeRefresh goes on with a refresh whose request is gone. Without that, no lease is the refresher's own.
+func (c *Catalog) resumeRefresh(next *capture, o order) {
+	old := c.lookup(next.Name)
+	if old == nil || old.Gen.ID() > next.Gen.ID() {
+		c.retire(next)
+		return
+	} else if !next.hold() {
+		return
 	}
-	q, it := &request{c: c, who: who}, &item{target: t}
-	if t.warning != "" {
-		q.warn("%s", t.warning)
+	it := &item{next: next}
+	if old.hold() {
+		it.v = old
 	}
-	name := t.Dataset
-	if t.src.Versioned() {
-		if it.Version, err = c.fixedVersion(ctx, who, t); err != nil {
-			return api.Resolved{}, err
-		}
-		name += "@" + it.Version
-	} else if t.src.Kind != source.Template {
-		name = t.path
-	}
-	result := api.Resolved{Dataset: text.Raw(t.Dataset), Version: text.Raw(it.Version), Ref: text.Raw(name)}
-	if !t.src.Versioned() || it.Version == source.Latest {
+	if it.v == nil || !c.spawn(func() {
 		defer it.release()
-		if result.Fingerprint, err = q.fingerprint(ctx, it); err != nil {
-			return api.Resolved{}, err
+		err := next.fill(c.ctx, o)
+		if err == nil || o.partial && errors.Is(err, cache.ErrNoRoom) {
+			err = (&request{c: c, who: o.who}).swap(it)
 		}
-		result.Version, result.Ref = text.Raw(it.v.Name.Version), text.Raw(name+"@fp-"+result.Fingerprint)
+		if err != nil && c.ctx.Err() == nil {
+			c.log.Warn("an interrupted refresh is not finished", "version", next.String(), "error", err)
+		}
+	}) {
+		it.release()
 	}
-	result.Warnings = q.warnings
-	return result, nil
-}
-
-// fixedVersion returns a target's version, if who may read it, or the one that it is a link to.
-func (c *Catalog) fixedVersion(ctx context.Context, who source.Identity, t target) (string, error) {
-	_, err := c.describe(ctx, who, t)
-	if v := c.lookup(t.Name); err != nil || v != nil && !v.Source.ByLink(v.origin, v.Real) {
-		return t.Version, err
-	}
-	other, err := ask(ctx, c, func(ctx context.Context) (string, error) { return t.src.AliasOf(ctx, who, t.Name) })
-	return cmp.Or(other, t.Version), err
-}
-
-// fingerprint returns that of the listing which other nodes will find, rather than of the one that this node has.
-func (q *request) fingerprint(ctx context.Context, it *item) (string, error) {
-	q.Refresh = it.Version == "" && it.fingerprint == ""
-	if err := q.prepare(ctx, it); err != nil {
-		return "", err
-	}
-	if it.next != nil {
-		q.replace(it, it.next) // the path switches at the next stage
-	}
-	if err := cmp.Or(it.v.index(ctx, q.who), q.check(it)); err != nil {
-		return "", err
-	}
-	return it.v.Fingerprint()
-}
-
-// index lists all of an open generation, as its source has it now.
-func (v *capture) index(ctx context.Context, who source.Identity) error {
-	if v.Gen.Summary() != nil {
-		return nil
-	}
-	err := v.fill(ctx, order{who: who, job: true, listing: true, walk: !v.Source.Versioned()})
-	if fault.Of(err) == fault.NoSpace && v.Listed() {
-		return nil
-	}
-	return v.missed(err)
 }

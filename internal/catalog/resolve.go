@@ -242,19 +242,14 @@ func (c *Catalog) pickVersion(ctx context.Context, who source.Identity, t *targe
 		}
 	}
 	if ready != nil {
-		// A busy NAS is waited for, since nodes that fell back would disagree with those that did not.
-		limit := askLimit / 3
-		if !t.src.Up() {
-			limit = glanceLimit / 4
-		}
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, limit)
+		ctx, cancel = context.WithTimeout(ctx, fallbackAfter(t.src))
 		defer cancel()
 	}
 	found, err := t.src.Newest(ctx, who, t.Dataset)
 	newest := found.Version
 	if found.Dangling != "" {
-		t.warning = fmt.Sprintf("the link %s leads nowhere; using the greatest version, %s", text.Printable(found.Dangling), text.Printable(newest))
+		t.warning = fmt.Sprintf("the link %s leads nowhere that you can reach; using the greatest version, %s", text.Printable(found.Dangling), text.Printable(newest))
 	}
 	if ready != nil && (fault.Of(err) == fault.Unavailable || err == nil && newest == "") {
 		c.mu.Lock()
@@ -275,13 +270,25 @@ func (c *Catalog) pickVersion(ctx context.Context, who source.Identity, t *targe
 		c.latest[t.Dataset] = latestVersion{newest, time.Now()}
 		// What was staged under the link's own name, while it led to no version, would hide the link.
 		hider := c.current[source.Name{Dataset: t.Dataset, Version: source.Latest}]
-		hides := hider != nil && newest != source.Latest && hider.heldBy() == ""
+		hides := hider != nil && found.Linked && hider.heldBy() == ""
+		if hides {
+			hider.rec.Retired = true // from here on nobody can hold it
+		}
 		if c.mu.Unlock(); hides {
 			c.retire(hider)
 		}
 	}
 	t.Version = newest
 	return err
+}
+
+// fallbackAfter is how long to wait to hear where a name leads, if a local version can stand in for the answer.
+// A busy NAS is waited for, since nodes that fell back would disagree with those that did not.
+func fallbackAfter(src *source.Source) time.Duration {
+	if src.Up() {
+		return askLimit / 3
+	}
+	return glanceLimit / 4
 }
 
 type latestVersion struct {

@@ -168,8 +168,9 @@ func (v *capture) carryOut(ctx context.Context, r *run) {
 	localBefore := v.Gen.Totals().LocalBytes
 	if !r.listing && !frozen {
 		_ = v.update(func(rec *record) { // a sweep saves it if this cannot
-			rec.StagedBy, rec.Why, rec.Partial, rec.Filtered = r.who, text.Raw(r.why), r.isPartial.Load(), !r.filter.All()
-			rec.Wanted, rec.Insists = r.filter.All() && !rec.Pending && !rec.Retired, r.insists.Load()
+			rec.StagedBy, rec.Why, rec.Partial = r.who, text.Raw(r.why), r.isPartial.Load()
+			rec.Include, rec.Exclude = r.filter.Patterns()
+			rec.Wanted, rec.Insists = !rec.Retired, r.insists.Load()
 		})
 		c.log.Info("staging", "version", v.String(), "uid", r.who.UID, "why", r.why)
 	}

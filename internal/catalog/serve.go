@@ -13,7 +13,7 @@ import (
 	"stagefs/fusefs"
 )
 
-// sealedAtStart bounds the start-up time. The others are sealed at their next stage.
+// sealedAtStart bounds the start-up time. The sweeps seal the others.
 const sealedAtStart = 16
 
 // sealable reports whether a version is better served without OPEN, and may be:
@@ -135,13 +135,20 @@ func availableMemory() (available int64) {
 	return available
 }
 
-// sealRecent seals the ready versions that were used last, on a new mount.
-func (c *Catalog) sealRecent() {
+// sealRecent seals the ready versions that were used last. After a takeover readers are waiting, so the sweeps do all of it.
+func (c *Catalog) sealRecent(takenOver bool) {
 	ready := slices.DeleteFunc(c.versionsOf(""), func(v *capture) bool {
 		return !v.sealable() || c.opt.Single != nil && v != c.single.Load()
 	})
 	slices.SortFunc(ready, byLastUse)
-	for _, v := range ready[max(len(ready)-sealedAtStart, 0):] {
-		v.seal()
+	slices.Reverse(ready)
+	for i, v := range ready[:min(len(ready), fusefs.MaxSealed)] {
+		if i < sealedAtStart && !takenOver {
+			v.seal()
+		} else {
+			c.mu.Lock()
+			v.wantSeal = true
+			c.mu.Unlock()
+		}
 	}
 }

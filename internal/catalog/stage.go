@@ -36,6 +36,8 @@ type request struct {
 	who    source.Identity
 	filter stager.Filter
 	lease  *lease
+	// resolving says that the request only wants a fingerprint, and switches no path.
+	resolving bool
 
 	prepared, done chan struct{}
 
@@ -50,6 +52,8 @@ type item struct {
 	target
 	v    *capture // held
 	next *capture // held: the generation that a refresh is to put in v's place
+	// earlier, if not nil, is held: v has taken its place, and may take files from it.
+	earlier *capture
 }
 
 var digestPattern = regexp.MustCompile(`^sha256:[0-9a-f]{64}$`)
@@ -244,7 +248,7 @@ func (q *request) findRest(ctx context.Context, it *item) error {
 }
 
 func (it *item) release() {
-	for _, v := range []*capture{it.v, it.next} {
+	for _, v := range []*capture{it.v, it.next, it.earlier} {
 		if v != nil {
 			v.unhold()
 		}
@@ -313,7 +317,9 @@ func (q *request) complete(ctx context.Context, it *item, started func()) error 
 		err = nil
 	}
 	if err == nil && it.next != nil {
-		err = q.swap(it)
+		if err = q.swap(it); errors.Is(err, errOvertaken) {
+			err = fault.Other.Errorf("cannot refresh %s: %w", v, err)
+		}
 	}
 	if err == nil {
 		err = cmp.Or(q.check(it), q.findRest(ctx, it))

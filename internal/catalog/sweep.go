@@ -2,15 +2,9 @@ package catalog
 
 import (
 	"context"
-	"slices"
 	"time"
 
-	"golang.org/x/time/rate"
-
 	"stagefs/internal/fault"
-	"stagefs/internal/manifest"
-	"stagefs/internal/source"
-	"stagefs/stager"
 )
 
 const (
@@ -85,9 +79,16 @@ func (c *Catalog) sweep(v *capture, now time.Time) {
 		return
 	case idle && (rec.Pending || v.Gen.Totals().LocalBytes == 0):
 		c.retire(v)
-	case !current || c.opt.Single != nil && v != c.single.Load():
-	case (rec.Wanted || v.Gen.Damaged()) && !v.Gen.Ready() && v.Source.Up() && v.due(now):
-		v.start(order{who: rec.StagedBy, why: string(rec.Why), partial: rec.Partial, job: rec.Wanted && rec.Insists})
+	case !current && !rec.Pending || c.opt.Single != nil && v != c.single.Load():
+	case v.Gen.Damaged() && v.Gen.Summary() == nil && !rec.Wanted:
+		v.mend(now)
+	case (rec.Wanted || v.Gen.Damaged() && current) && !v.Gen.Ready() && v.Source.Up() && v.due(now):
+		o := rec.order()
+		if o.job = rec.Wanted && rec.Insists; rec.Pending {
+			c.resumeRefresh(v, o)
+		} else {
+			v.start(o)
+		}
 	case wantSeal:
 		v.seal()
 	}
@@ -102,7 +103,7 @@ func (c *Catalog) replaceLost(v *capture, rec record) {
 		c.spawn(func() {
 			t := target{Name: v.Name, src: v.Source, path: v.rootPath()}
 			if next, err := c.acquire(c.ctx, rec.StagedBy, t); err == nil {
-				next.start(order{who: rec.StagedBy, why: string(rec.Why), partial: rec.Partial})
+				next.start(rec.order())
 				next.unhold()
 			}
 		})
@@ -117,27 +118,5 @@ func (c *Catalog) relieve() {
 		if c.evicting.Unlock(); !evicted {
 			return
 		}
-	}
-}
-
-// scrubLoop slowly reads back each ready version, one at a time. It is what finds damage in files that are read by passthrough.
-func (c *Catalog) scrubLoop() {
-	for c.sleep(time.Second) {
-		cfg := c.cfg()
-		due := slices.DeleteFunc(c.versionsOf(""), func(v *capture) bool {
-			return cfg.ScrubRate <= 0 || !v.Gen.Ready() || time.Since(v.record().Scrubbed) < cfg.ScrubAfter
-		})
-		if len(due) == 0 {
-			continue
-		}
-		v := slices.MinFunc(due, func(a, b *capture) int { return a.record().Scrubbed.Compare(b.record().Scrubbed) })
-		pace := rate.NewLimiter(rate.Limit(cfg.ScrubRate), manifest.PieceSize)
-		report, err := v.Verify(c.ctx, stager.Checks{Who: v.record().StagedBy, Priority: source.Background, Repair: true, Pace: pace})
-		if c.ctx.Err() != nil {
-			return
-		} else if report.Bad > 0 || err != nil && !v.Gen.Evicted() && !v.Gen.Lost() {
-			c.log.Error("the scrub found damage", "version", v.String(), "bad", report.Bad, "repaired", report.Repaired, "error", err)
-		}
-		_ = v.update(func(rec *record) { rec.Scrubbed = time.Now() }) // a sweep saves it if this cannot
 	}
 }

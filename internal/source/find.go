@@ -207,10 +207,18 @@ func (s *Source) Offers(ctx context.Context, who Identity, dataset string) ([]Na
 		} else if err == nil {
 			err = s.present()
 		}
-		found = slices.DeleteFunc(found, func(n Name) bool { return n.Version == Latest && s.aliasOf(n) != "" })
+		found = slices.DeleteFunc(found, s.isLatestLink)
 		slices.SortFunc(found, CompareNames)
 		return slices.Compact(found), err
 	})
+}
+
+func (s *Source) isLatestLink(n Name) bool {
+	if n.Version != Latest {
+		return false
+	}
+	other, _ := s.aliasOf(n) // on a failure it is listed, and a stage of it says what is wrong
+	return other != ""
 }
 
 // ByLink reports whether a version's path is a link, which may be given another target, to its real one.
@@ -226,18 +234,18 @@ func (s *Source) ByLink(path, real string) bool {
 
 // AliasOf returns the other version that a version is a link to, or "".
 func (s *Source) AliasOf(ctx context.Context, who Identity, n Name) (string, error) {
-	return Call(ctx, s, ask(who, OpReadlink), func() (string, error) { return s.aliasOf(n), nil })
+	return Call(ctx, s, ask(who, OpReadlink), func() (string, error) { return s.aliasOf(n) })
 }
 
-func (s *Source) aliasOf(alias Name) string {
+func (s *Source) aliasOf(alias Name) (string, error) {
 	t, at := s.template, s.template.versionPart()
 	link, err := s.locate(alias)
 	if err != nil {
-		return ""
+		return "", unlessAbsent(s.absent(err))
 	}
 	entries := strings.Split(link.Real, "/")
 	if len(entries) <= len(t.parts) {
-		return ""
+		return "", nil
 	}
 	entry := entries[len(entries)-len(t.parts)+at]
 	if link.Attr.IsFile() {
@@ -245,18 +253,19 @@ func (s *Source) aliasOf(alias Name) string {
 	}
 	n, ok := t.matcher(at, Name{Dataset: alias.Dataset})(entry)
 	if !ok || n.Version == Latest || n == alias {
-		return ""
+		return "", nil
 	}
 	if target, err := s.locate(n); err != nil || target.Real != link.Real {
-		return ""
+		return "", unlessAbsent(err)
 	}
-	return n.Version
+	return n.Version, nil
 }
 
 // Newest is the version that "latest" means.
 type Newest struct {
 	Version  string // "" if the user can see none
-	Dangling string // the source's own link, if that leads nowhere
+	Linked   bool   // the source's own link leads to it
+	Dangling string // that link, if the user can follow it nowhere
 }
 
 // Newest follows the source's own link named "latest", or else takes the greatest version.
@@ -264,11 +273,12 @@ func (s *Source) Newest(ctx context.Context, who Identity, dataset string) (Newe
 	latest := Name{dataset, Latest}
 	n, err := Call(ctx, s, ask(who, OpReadlink), func() (n Newest, err error) {
 		if _, err = s.locate(latest); err == nil {
-			return Newest{Version: cmp.Or(s.aliasOf(latest), Latest)}, nil
+			other, err := s.aliasOf(latest)
+			return Newest{Version: cmp.Or(other, Latest), Linked: other != ""}, err
 		}
 		link := s.template.expand(latest, s.template.versionPart()+1)
 		if _, absent := os.Lstat(link); absent == nil {
-			if _, err := os.Stat(link); errors.Is(err, fs.ErrNotExist) {
+			if _, err := os.Stat(link); errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrPermission) {
 				n.Dangling = link
 			}
 		}
