@@ -188,9 +188,13 @@ func readShards(r *rig) {
 		{"random mmap of 128 KiB", scattered, true},
 	} {
 		from := func(p *place) *series {
-			return &series{name: p.name, unit: "MB/s", err: p.err, take: func() float64 {
-				r.dropCaches()
-				return r.read(load{Pattern: way.pattern, Mmap: way.mmap, Root: p.root, Data: data, Limit: 2 * time.Second}).mbPerSecond()
+			return &series{name: p.name, unit: "MB/s", err: p.err, take: func() (rate float64) {
+				// Whichever place follows one that filled memory with single pages is slower, so each follows itself.
+				for range 2 {
+					r.dropCaches()
+					rate = r.read(load{Pattern: way.pattern, Mmap: way.mmap, Root: p.root, Data: data, Limit: 2 * time.Second}).mbPerSecond()
+				}
+				return rate
 			}}
 		}
 		with, without, ext4 := from(direct), from(served), from(local)
