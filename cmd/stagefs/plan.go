@@ -209,7 +209,7 @@ func (r *planReport) surveyNode(ctx context.Context, client *api.Client) {
 	}
 	var disk api.Sample
 	if err == nil {
-		r.RoomBytes = &info.RoomBytes
+		r.RoomBytes, r.Limits = &info.RoomBytes, info.Limits
 		size := int64(min(max(r.Job.BytesPerSample, 1), planReadBytes))
 		disk, err = within(ctx, statusPatience, func(ctx context.Context) (api.Sample, error) {
 			return client.Sample(ctx, api.SampleRequest{Concurrency: r.Workers, ReadBytes: size})

@@ -46,6 +46,7 @@ type Inputs struct {
 	NAS       *api.Sample `json:"nas"`  // as one node sees it
 	Disk      *api.Sample `json:"disk"` // the cache disk
 	RoomBytes *int64      `json:"room_bytes"`
+	Limits    api.Limits  `json:"limits"` // the daemon's, on staging
 	// NASBytesPerSecond is what the NAS gives all nodes together. With 0, each gets what one got.
 	NASBytesPerSecond float64 `json:"nas_bytes_per_second,omitempty"`
 }
@@ -116,6 +117,20 @@ func Make(in Inputs) Plan {
 
 func (d Data) meanBytes() float64 { return float64(d.Bytes) / float64(d.Files) }
 
+// bytesPerRequest is what staging gets for each request that the daemon counts against its limit.
+func (d Data) bytesPerRequest() float64 {
+	const mib = 1 << 20
+	switch {
+	case d.Origin == "publication":
+		return mib
+	case d.Origin == "archive" || d.Files == 0:
+		return mib / 2
+	}
+	// A file's attributes and ACL, an open and a check for each piece, and a read for each MiB.
+	size := d.meanBytes()
+	return size / (2 + 2*math.Ceil(size/packedBytes) + math.Ceil(size/mib))
+}
+
 // NodeNASBytesPerSecond is what one node gets from the NAS while all read. NAS must be known.
 func (in Inputs) NodeNASBytesPerSecond() float64 {
 	if in.NASBytesPerSecond > 0 {
@@ -129,6 +144,12 @@ func timing(in Inputs, local float64) *Timing {
 	nas, copying := in.NodeNASBytesPerSecond(), in.NodeNASBytesPerSecond()
 	if in.Disk.WriteBytesPerSecond > 0 {
 		copying = min(copying, in.Disk.WriteBytesPerSecond)
+	}
+	if limit := float64(in.Limits.BytesPerSecond); limit > 0 {
+		copying = min(copying, limit)
+	}
+	if limit := float64(in.Limits.RequestsPerSecond); limit > 0 {
+		copying = min(copying, limit*in.Data.bytesPerRequest())
 	}
 	read, hits := bytes*j.Amplification/float64(j.Nodes), local/bytes
 	t := &Timing{

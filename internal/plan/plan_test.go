@@ -35,6 +35,8 @@ func TestTiming(t *testing.T) {
 		"each epoch saves 150 s":  {func(*Inputs) {}, Timing{1000, 100, 250, 100, 7}},
 		"the nodes share the NAS": {func(in *Inputs) { in.NASBytesPerSecond = 2e8 }, Timing{2000, 100, 500, 100, 5}},
 		"the NAS keeps up":        {func(in *Inputs) { in.NAS.BytesPerSecond = 2e9 }, Timing{100, 100, 100, 100, 0}},
+		"bytes are limited":       {func(in *Inputs) { in.Limits.BytesPerSecond = 5e7 }, Timing{2000, 100, 250, 100, 14}},
+		"requests are limited":    {func(in *Inputs) { in.Limits.RequestsPerSecond = 500 }, Timing{10000, 100, 250, 100, 67}},
 		"it is local already":     {func(in *Inputs) { in.Data.LocalBytes = 1e11 }, Timing{0, 100, 250, 100, 1}},
 		"half of it fits":         {func(in *Inputs) { *in.RoomBytes = 5e10 }, Timing{500, 100, 250, 137.5, 5}},
 	} {
