@@ -43,6 +43,11 @@ func TestPublishedManifestMissesNoChange(t *testing.T) {
 		node.run("stage", dataset+"@v1").Want(t, 0, "stale")
 		node.compare(dataset)
 	}
+	dir := layUnsampled(publisher, "split")
+	publisher.publish("split")
+	layFiles(t, publisher.source("split", dir), map[string]string{"empty": "data"})
+	node.run("stage", "split@v1", "--include", dir).Want(t, 0, "stale")
+	wantFileContent(t, node.mounted("split", dir, "empty"), "data")
 }
 
 // Samples cannot show that one file has been closed, so a node that has seen it must not forget.

@@ -182,6 +182,7 @@ func TestVersionsAreComparedAndVerified(t *testing.T) {
 			t.Errorf("want %s alone to be bad: %v", path, r)
 		}
 	}
+	s.linkCopy("sets/set/v1", "sets/linked/v1") // which moves each file's change time
 	s.OK("verify", "set@v1", "--source")
 	s.rewrite("sets/set/v1/rewritten", "cccc")
 	s.nas.Reset()

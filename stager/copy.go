@@ -1,6 +1,7 @@
 package stager
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync"
@@ -137,7 +138,13 @@ func (c *copier) confirm(ctx context.Context, published manifest.Attr, path stri
 	r.Op, r.Count = source.OpStat, 1
 	go func() {
 		defer c.pending.Release(1)
-		now, err := call(ctx, c.Version, r, func() (manifest.Attr, error) { return c.tree.Stat(path) })
+		now, err := call(ctx, c.Version, r, func() (manifest.Attr, error) {
+			now, err := c.tree.Stat(path)
+			if fault.Of(err) == fault.NotFound {
+				err = cmp.Or(c.tree.Replaced(&c.Root), err) // the NAS may have gone
+			}
+			return now, err
+		})
 		if moved(err) || err == nil && !now.Same(&published) {
 			c.outdated()
 		} else if err != nil {

@@ -100,11 +100,15 @@ func (r *run) capture(ctx context.Context) error {
 		if err := r.pass(ctx, dirs, deep); err != nil || r.ListOnly {
 			return err
 		} else if !r.Filter.All() {
+			if trusted && !r.pub.imported.Load() {
+				dirs = []uint64{cache.Root} // the publication turned out to be wrong
+				continue
+			}
 			matches, grew, err := r.followLinks(ctx)
 			if err == nil && !matches {
 				r.Unmatched()
 			}
-			if err != nil || !grew || round == maxRounds {
+			if err != nil || !grew || round >= maxRounds {
 				return err
 			}
 			continue

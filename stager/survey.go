@@ -20,6 +20,8 @@ const (
 	Removed       Change = "removed from the source"
 	Modified      Change = "changed at the source"
 	AccessChanged Change = "has other permissions at the source"
+	// Touched is a new change time alone, as after a new hard link. Only the content can tell whether there is more.
+	Touched Change = "touched at the source"
 )
 
 // Survey compares what the index has with the source's present listing, and
@@ -98,8 +100,10 @@ func (v *Version) surveyDir(ctx context.Context, a asker, dir *cache.Node, repor
 				err = absent
 			case !have.SameAccess(&now.Attr):
 				err = report(path, AccessChanged)
-			case !alike || have.Target != now.Target || !have.IsDir() && !have.Same(&now.Attr):
+			case !alike || have.Target != now.Target || !have.IsDir() && (have.Size != now.Size || have.Mtime != now.Mtime):
 				err = report(path, Modified)
+			case !have.IsDir() && !have.Same(&now.Attr):
+				err = report(path, Touched)
 			}
 			if alike && have.IsDir() {
 				below = append(below, have.Serial)

@@ -316,7 +316,7 @@ func (u *unpacker) fill(ctx context.Context, n *cache.Node, m *archive.Member, c
 	for i := range int64(len(pieces)) {
 		w, err := u.want(n, i)
 		var slot *cache.Slot
-		if err == nil && (!w.piece.Local || u.repair && u.checkPiece(&w) != nil) {
+		if err == nil && (!u.repair && !w.piece.Local || u.repair && w.piece.Local && u.checkPiece(&w) != nil) {
 			slot, err = u.room(ctx, m, func() (*cache.Slot, error) { return u.Gen.Reserve(n, i) })
 		}
 		if err == nil {

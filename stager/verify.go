@@ -102,7 +102,7 @@ func (c *verifier) pass(ctx context.Context) (Report, error) {
 	}
 	if err == nil && checks.Source {
 		err = v.Survey(ctx, checks.Who, checks.Priority, func(path string, change Change) error {
-			if path = cmp.Or(path, "."); !slices.ContainsFunc(c.report.Problems, func(p Problem) bool { return p.Path == path }) {
+			if path = cmp.Or(path, "."); change != Touched && !slices.ContainsFunc(c.report.Problems, func(p Problem) bool { return p.Path == path }) {
 				c.note(Problem{Path: path, What: string(change)})
 			}
 			return nil
