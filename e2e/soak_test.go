@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"strconv"
 	"sync"
 	"testing"
@@ -67,15 +68,26 @@ func TestSoakLeaksNothing(t *testing.T) {
 		d.evict("large")
 		d.waitOnlyData(nil)
 	}
+	// The daemon keeps up to 16 idle readers of requests. Each open or close ends one that is spare.
+	empty := testtree.Flat{Files: 1}
+	idle := filepath.Join(d.offer("idle", empty), empty.Path(0))
+	load := func() drillLoad {
+		for range 16 {
+			f, err := drillOpen(idle)
+			d.must(err)
+			d.must(f.Close())
+		}
+		return d.load()
+	}
 	round()
 	round()
-	base := d.load()
+	base := load()
 	for range rounds {
 		round()
 	}
 	d.waitMetric(0, "stagefs_open_handles")
 	// Go keeps idle threads, so they may stay at a busier moment's number.
-	d.until(func() error { return d.load().within(base, drillLoad{3, 3, 32}) })
+	d.until(func() error { return load().within(base, drillLoad{3, 3, 32}) })
 	t.Logf("before %+v, after %d rounds %+v", base, rounds, d.load())
 }
 
