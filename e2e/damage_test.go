@@ -216,8 +216,7 @@ func TestDamagedSplitIsMendedAndStaysASplit(t *testing.T) {
 		marks, _ := filepath.Glob(d.CacheDir + "/gen/*/damaged")
 		return bytes.Equal(got, want) && len(marks) == 0
 	}
-	d.must(spoilFile(path))
-	d.Run("verify", "shards@v1").Want(t, 9)
+	d.must(errors.Join(cutFile(path), checkColdPath(root, drillLarge, 0)))
 	harness.Eventually(t, "damage that was seen to be mended", mended)
 	d.must(spoilFile(path))
 	d.Reload(d.Config + "scrub_after = \"1s\"\nscrub_rate = \"1GiB/s\"\n")

@@ -89,3 +89,23 @@ func TestHeatReloadOnSIGHUP(t *testing.T) {
 		t.Errorf("the capacity is %d, want that of the last good file", got)
 	}
 }
+
+func TestHeatRuleFollowsALink(t *testing.T) {
+	t.Parallel()
+	s := newShelf(t, harness.Options{Config: "poll_interval = \"100ms\"\nsettle_time = 0\n[[rule]]\ndataset = \"set\"\nversions = [\"stable\"]\n"})
+	s.fill("sets/set/v1", 10, 10<<10)
+	s.linkCopy("sets/set/v1", "sets/set/v2")
+	s.write("sets/set/v2/added", "added")
+	s.symlink("v1", "sets/set/stable")
+	s.Start()
+	s.WaitState("set@stable", api.Ready)
+	s.nas.Reset()
+	s.relink("v2", "sets/set/stable")
+	harness.Eventually(t, "the path to switch", func() bool {
+		now := s.Status("set@stable")
+		wantSame(t, "state meanwhile", now.State == api.Ready || now.Files == 11, true)
+		added, _ := os.ReadFile(s.Path("set/stable/added"))
+		return string(added) == "added"
+	})
+	wantBytesRead(t, s.nas, int64(len("added")))
+}

@@ -1,12 +1,14 @@
 package e2e
 
 import (
+	"os"
 	"strings"
 	"syscall"
 	"testing"
 
 	"stagefs/internal/api"
 	"stagefs/internal/harness"
+	"stagefs/internal/testenv"
 )
 
 func TestLeaseSurvivesRestartsAndExpires(t *testing.T) {
@@ -50,4 +52,32 @@ func TestLeaseSurvivesRestartsAndExpires(t *testing.T) {
 	s.wantState(api.Ready, "set@brief", "set@leased")
 	s.evict("set@brief")
 	s.evict("set@leased")
+}
+
+func TestLeasesOfAJob(t *testing.T) {
+	t.Parallel()
+	testenv.NeedRoot(t)
+	s := startShelf(t, "")
+	inJob := func(args ...string) harness.Result {
+		c := s.Command(args...)
+		c.Env = append(c.Env, "SLURM_JOB_ID=17", "SLURM_JOB_UID=0", "SLURM_JOB_COMMENT=stagefs:notes")
+		return harness.Run(t, c).Want(t, 0)
+	}
+	hook := func(name string) harness.Result { return inJob("slurm", name, "--no-syslog", "--config", os.DevNull) }
+	s.write("sets/set/v1/file", "data")
+	inJob("stage", "set@v1")
+	inJob("stage", "set@v1", "--lease", "sweep", "--ttl", "7d")
+
+	// Comparing unversioned data with its source takes far longer than a prolog may.
+	s.fill("flat/notes", 500, 10)
+	s.Stage("notes")
+	s.OK("limit", "--request-limit", "50")
+	hook("prolog")
+	if r := hook("task-prolog"); !strings.HasPrefix(r.Stdout, "export STAGEFS_PATH="+s.Path("notes")) {
+		t.Errorf("want the path: %v", r)
+	}
+	hook("epilog")
+	if leases := s.Status("set@v1").Leases; len(leases) != 1 || leases[0].ID != "sweep" || len(s.Status("notes").Leases) > 0 {
+		t.Errorf("want only the lease that the user named to outlive the job: %+v", leases)
+	}
 }

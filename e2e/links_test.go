@@ -5,13 +5,16 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
+	"time"
 
 	"stagefs/internal/api"
 	"stagefs/internal/harness"
 	"stagefs/internal/testenv"
 	"stagefs/internal/testnas"
+	"stagefs/internal/text"
 )
 
 func TestLinksThatLeaveAVersion(t *testing.T) {
@@ -146,6 +149,25 @@ func TestLinksThatAreVersions(t *testing.T) {
 		s.wantFile(s.Stage("delta@stable")+"/added", "added")
 		wantBytesRead(t, s.nas, int64(len("added")))
 	})
+	s.in(t, "that many tasks stage at once", func(t *testing.T, s *shelf) {
+		s.write("sets/many/v1/file", "v1")
+		s.fill("sets/many/v2", 50, 100)
+		s.symlink("v1", "sets/many/stable")
+		s.Stage("many@stable")
+		s.relink("v2", "sets/many/stable")
+		s.nas.SetLatency(time.Millisecond)
+		defer s.nas.SetLatency(0)
+		var tasks sync.WaitGroup
+		for range 8 {
+			tasks.Go(func() {
+				list, err := s.Client.Stage(t.Context(), api.StageRequest{Refs: []text.Raw{"many@stable"}, Lease: "job"}, func([]api.Status) {})
+				if err != nil || list.Versions[0].Files != 50 || len(list.Warnings) > 0 {
+					t.Errorf("a task got %+v, %v", list, err)
+				}
+			})
+		}
+		tasks.Wait()
+	})
 	s.in(t, "whose old target is gone", func(t *testing.T, s *shelf) {
 		testenv.NeedRoot(t)
 		s.write("sets/gone/v1/file", "v1")
@@ -167,6 +189,9 @@ func TestLinksThatAreVersions(t *testing.T) {
 		s.wantFile(s.Stage(before)+"/file", "old")
 		s.wantFile(s.Stage(after)+"/file", "newer")
 		s.Run("stage", before).Want(t, 9)
+		s.nas.SetFault(testnas.Fault{Errno: syscall.EIO})
+		defer s.nas.ClearFault()
+		wantSame(t, "resolved in an outage", s.OK("resolve", "inplace"), after)
 	})
 	s.in(t, "latest, to where another user cannot follow", func(t *testing.T, s *shelf) {
 		testenv.NeedRoot(t)

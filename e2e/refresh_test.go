@@ -90,6 +90,24 @@ func TestRefreshOfUnversionedData(t *testing.T) {
 	s.wantFile(first+"/file", "old")
 }
 
+func TestRefreshLeavesALeasedSplitAlone(t *testing.T) {
+	t.Parallel()
+	s := startShelf(t, "")
+	paths := map[string]string{}
+	for ref, dir := range map[string]string{"set@v1": "sets/set/v1", "notes": "flat/notes"} {
+		s.write(dir+"/train/file", "old")
+		s.write(dir+"/val/file", "other")
+		paths[ref] = s.Stage(ref, "--include", "train", "--lease", "job")
+		wantSame(t, "the path of another job", s.Stage(ref, "--include", "train"), paths[ref])
+		s.write(dir+"/train/file", "newer")
+	}
+	s.Run("stage", "set@v1", "--refresh").Want(t, 4, "the lease job")
+	s.wantFile(s.Stage("notes")+"/train/file", "newer")
+	for _, path := range paths {
+		s.wantFile(path+"/train/file", "old")
+	}
+}
+
 // The path of an evicted generation goes on working, but no longer says which data it is.
 func TestRefreshGivesNoNewJobAnEvictedPath(t *testing.T) {
 	t.Parallel()

@@ -130,13 +130,14 @@ func TestVersionsResolveAlikeOnEveryNode(t *testing.T) {
 	s.write("flat/notes/dir/file", "other")
 	s.write("scratch/me/dir/added", "other")
 	for _, ref := range fixed {
+		late.Run("stage", ref, "--no-wait").Want(t, 9, "changed")
 		late.Run("stage", ref).Want(t, 9, "changed")
 		s.wantFile(early.Stage(ref)+"/dir/file", "one")
 	}
 	if again := s.OK("resolve", "notes"); again == fixed[0] {
 		t.Errorf("changed data still resolves to %s", again)
 	} else {
-		s.wantFile(late.Stage(again)+"/dir/file", "other")
+		s.wantFile(late.Stage(again, "--no-wait")+"/dir/file", "other")
 	}
 }
 

@@ -147,6 +147,8 @@ type StageRequest struct {
 	Job string `json:"job,omitempty"`
 	// WhileAlive ties the lease to the calling process.
 	WhileAlive bool `json:"while_alive,omitempty"`
+	// Prompt asks for the paths within about a second, as NoWait does, but then waits for the data.
+	Prompt bool `json:"prompt,omitempty"`
 }
 
 // ListRequest asks what the sources offer, beside what is local.

@@ -89,9 +89,9 @@ type capture struct {
 	verdicts verdicts
 	heat     heat
 
-	lastUsed, lastRead atomic.Int64
-	perUser, unsaved   atomic.Bool
-	saving, telling    sync.Mutex
+	lastUsed, lastRead         atomic.Int64
+	perUser, unsaved           atomic.Bool
+	saving, telling, switching sync.Mutex
 
 	// The rest is guarded by Catalog.mu.
 	rec       record
@@ -100,6 +100,7 @@ type capture struct {
 	notBefore time.Time           // for a run that nobody asked for
 	pause     time.Duration       // that led to notBefore
 	roomThen  int64               // what could be had when the last run failed
+	mendPause time.Duration       // that led to mendAfter
 	mendAfter time.Time           // the next attempt to repair it while it is unfinished
 	holds     int                 // requests in progress
 	unleased  map[uint32]text.Raw // why a user's lease was refused, perhaps after the user stopped waiting

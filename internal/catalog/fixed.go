@@ -72,18 +72,18 @@ func (q *request) fingerprint(ctx context.Context, it *item) (string, error) {
 	if it.next != nil {
 		q.replace(it, it.next) // the path switches at the next stage
 	}
-	if err := cmp.Or(it.v.index(ctx, q.who), q.check(it)); err != nil {
+	if err := cmp.Or(it.v.index(ctx, q.who, it.fingerprint), q.check(it)); err != nil {
 		return "", err
 	}
 	return it.v.Fingerprint()
 }
 
-// index lists all of an open generation, as its source has it now.
-func (v *capture) index(ctx context.Context, who source.Identity) error {
+// index lists all of an open generation, as its source has it now. A publication with the fingerprint given will do.
+func (v *capture) index(ctx context.Context, who source.Identity, fingerprint string) error {
 	if v.Gen.Summary() != nil {
 		return nil
 	}
-	err := v.fill(ctx, order{who: who, job: true, listing: true, walk: !v.Source.Versioned()})
+	err := v.fill(ctx, order{who: who, job: true, listing: true, walk: !v.Source.Versioned() && fingerprint == "", fingerprint: fingerprint})
 	if fault.Of(err) == fault.NoSpace && v.Listed() {
 		return nil
 	}

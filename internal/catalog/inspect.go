@@ -90,7 +90,7 @@ func (c *Catalog) Diff(ctx context.Context, caller Caller, req api.DiffRequest) 
 			return api.Diff{}, err
 		}
 		defer sides[i].unhold()
-		if err = sides[i].index(ctx, who); err == nil {
+		if err = sides[i].index(ctx, who, ""); err == nil {
 			err = sides[i].requireAll(ctx, who, true)
 		}
 		if err != nil {

@@ -71,6 +71,13 @@ func (l *lease) holds(name source.Name) bool {
 	return slices.ContainsFunc(l.Holds, func(h held) bool { return h.name() == name })
 }
 
+func jobLease(job string) text.Raw { return text.Raw("slurm-" + job) }
+
+// endsWith reports whether a lease is a job's own or its command's. One that a user has named outlives the job.
+func (l *lease) endsWith(job string) bool {
+	return l.Job == job && (l.ID == jobLease(job) || l.Process != process{})
+}
+
 // process is one process of one boot, whatever becomes of its number.
 type process struct {
 	PID   int    `json:"pid"`
@@ -120,7 +127,7 @@ func (c *Catalog) newLease(who source.Identity, pid int, req *api.StageRequest) 
 	cfg := c.cfg()
 	l := &lease{Format: recordFormat, leaseKey: leaseKey{who.UID, req.Lease}, Job: req.Job, TTL: cfg.LeaseTTL}
 	if l.ID == "" && req.Job != "" {
-		l.ID = text.Raw("slurm-" + req.Job)
+		l.ID = jobLease(req.Job)
 	}
 	c.mu.Lock()
 	if have := c.leases[l.leaseKey]; have != nil {
@@ -265,7 +272,7 @@ func (c *Catalog) Release(ctx context.Context, caller Caller, req api.ReleaseReq
 		if mine {
 			own = append(own, string(key.ID))
 		}
-		if named := key.ID == req.Lease || req.Job != "" && l.Job == req.Job; named && mine {
+		if named := key.ID == req.Lease || req.Job != "" && l.endsWith(req.Job); named && mine {
 			ended = append(ended, key)
 			result.Versions = c.endLocked(l, result.Versions)
 		} else if named {

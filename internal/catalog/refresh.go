@@ -29,11 +29,15 @@ func (q *request) prepare(ctx context.Context, it *item) (err error) {
 		return q.renew(ctx, it, place)
 	}
 	switch sum := v.Gen.Summary(); {
-	case sum == nil || c.opt.Single != nil:
+	case c.opt.Single != nil || sum == nil && !q.disturbs(v):
 		return nil // a run looks at all of an open generation anyway
 	case q.Refresh && !unversioned:
 		if err := q.alone(v); err != nil && !q.resolving {
 			return err
+		}
+	case sum == nil:
+		if !unversioned {
+			return nil
 		}
 	case !q.Refresh && it.fingerprint == sum.Fingerprint() || !unversioned && (it.Version != source.Latest || it.fingerprint == ""):
 		return nil
@@ -41,13 +45,23 @@ func (q *request) prepare(ctx context.Context, it *item) (err error) {
 		return nil
 	}
 	place, changed, err := q.look(ctx, it)
-	if class := fault.Of(err); class == fault.Unavailable && !q.Refresh && it.fingerprint == "" {
+	if fault.Of(err) == fault.Unavailable && q.localWillDo(it) {
 		q.warn("cannot look for changes (%v); using %s as it was staged", err, v)
 		return nil
 	} else if err != nil || !changed {
 		return err
 	}
 	return q.renew(ctx, it, place)
+}
+
+// disturbs reports whether a run of an open generation could replace files that another's job has staged and leased.
+func (q *request) disturbs(v *capture) bool {
+	return !v.staging() && v.Gen.Totals().LocalBytes > 0 && q.alone(v) != nil
+}
+
+// localWillDo reports whether an item may stay as it was staged while its source does not answer.
+func (q *request) localWillDo(it *item) bool {
+	return it.fingerprint == "" && (!q.Refresh || q.resolving && it.Version != "")
 }
 
 // supersede gets a user past a generation whose source is gone, if its version is a link that leads elsewhere now.
@@ -87,6 +101,15 @@ func (q *request) renew(ctx context.Context, it *item, place source.Place) error
 	atOnce, judge := !unversioned && !q.Refresh && !q.resolving, q
 	if atOnce {
 		judge = &request{c: q.c, who: q.who} // for which this one's lease counts too
+		old.switching.Lock()
+		defer old.switching.Unlock()
+		if q.c.lookup(old.Name) != old { // another request has just switched it
+			now, err := q.c.acquire(ctx, q.who, it.target)
+			if err == nil {
+				q.replace(it, now)
+			}
+			return err
+		}
 	}
 	keep := func(err error) error {
 		if !atOnce {
@@ -164,8 +187,8 @@ func (q *request) aloneLocked(v *capture) error {
 // look compares a frozen generation with its source.
 func (q *request) look(ctx context.Context, it *item) (place source.Place, changed bool, err error) {
 	v, began, limit := it.v, time.Now(), q.c.cfg().MissTimeout
-	if !q.Refresh && it.fingerprint == "" {
-		limit = 2 * glanceLimit // what is local will do
+	if q.localWillDo(it) {
+		limit = 2 * glanceLimit
 	}
 	ctx, cancel := v.whileAnswering(ctx, limit)
 	defer cancel()
@@ -175,14 +198,14 @@ func (q *request) look(ctx context.Context, it *item) (place source.Place, chang
 	}
 	// The path of unversioned data depends on the answer. For one who will not wait, a new generation is always right.
 	survey := ctx
-	if q.NoWait && it.Version == "" {
+	if (q.NoWait || q.Prompt) && it.Version == "" {
 		survey, cancel = context.WithTimeout(ctx, glanceLimit)
 		defer cancel()
 	}
 	changed, err = v.Changed(survey, q.who, source.Job)
 	if err != nil && ctx.Err() == nil && survey.Err() != nil && v.Source.Up() {
 		return place, true, nil
-	} else if err == nil && !changed {
+	} else if err == nil && !changed && v.Gen.Summary() != nil {
 		v.c.mu.Lock()
 		v.rec.Validated = began
 		v.c.mu.Unlock()
@@ -244,8 +267,8 @@ func (q *request) swap(it *item) error {
 	return err
 }
 
-// resumeRefresh goes on with a refresh whose request is gone. Without that, no lease is the refresher's own.
-func (c *Catalog) resumeRefresh(next *capture, o order) {
+// finishRefresh carries out a refresh for which no request waits, so that no lease is the refresher's own.
+func (c *Catalog) finishRefresh(next *capture, o order) {
 	old := c.lookup(next.Name)
 	if old == nil || old.Gen.ID() > next.Gen.ID() {
 		c.retire(next)
@@ -260,11 +283,14 @@ func (c *Catalog) resumeRefresh(next *capture, o order) {
 	if it.v == nil || !c.spawn(func() {
 		defer it.release()
 		err := next.fill(c.ctx, o)
+		if err == nil {
+			_ = next.update(func(rec *record) { rec.Wanted = false }) // a sweep saves it if this cannot
+		}
 		if err == nil || o.partial && errors.Is(err, cache.ErrNoRoom) {
 			err = (&request{c: c, who: o.who}).swap(it)
 		}
 		if err != nil && c.ctx.Err() == nil {
-			c.log.Warn("an interrupted refresh is not finished", "version", next.String(), "error", err)
+			c.log.Warn("a refresh is not finished", "version", next.String(), "error", err)
 		}
 	}) {
 		it.release()

@@ -1,6 +1,7 @@
 package catalog
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -118,13 +119,14 @@ func (p *poll) apply(ctx context.Context, rule config.Rule) (err error) {
 
 // keep has a version staged if it has stopped changing, and reports whether it has.
 func (p *poll) keep(ctx context.Context, who source.Identity, t target, why string) (bool, error) {
-	q, it := &request{c: p.c, who: who}, &item{target: t}
+	q, it := &request{c: p.c, who: who, resolving: true}, &item{target: t}
 	err := q.prepare(ctx, it)
-	v, settled := it.v, false
-	if err == nil {
-		settled, err = p.settled(ctx, who, it)
+	// A version that is a link may lead elsewhere by now. It keeps its data until the new data is staged.
+	v, relinked, settled := cmp.Or(it.next, it.v), it.next != nil, false
+	if err == nil && (!relinked || q.alone(it.v) == nil) {
+		settled, err = p.settled(ctx, who, &item{target: it.target, v: v})
 	}
-	if it.release(); err != nil || !settled && t.Version != "" {
+	if it.release(); err != nil || !settled && t.Version != "" && !relinked {
 		return false, err
 	}
 	p.kept[t.Name] = why
@@ -132,7 +134,11 @@ func (p *poll) keep(ctx context.Context, who source.Identity, t target, why stri
 	p.c.kept[t.Name] = why
 	p.c.mu.Unlock()
 	if settled && !v.Gen.Ready() && v.due(time.Now()) {
-		v.start(order{who: who, why: why})
+		if o := (order{who: who, why: why}); relinked {
+			p.c.finishRefresh(v, o)
+		} else {
+			v.start(o)
+		}
 	}
 	return true, nil
 }

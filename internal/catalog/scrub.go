@@ -41,16 +41,19 @@ func (v *capture) mend(now time.Time) {
 	c := v.c
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if v.run != nil || v.holds > 0 || now.Before(v.mendAfter) || !v.Source.Up() {
+	if v.run != nil || v.holds > 0 || now.Before(v.mendAfter) || now.Before(v.notBefore) || !v.Source.Up() {
 		return
 	}
 	v.holds++
 	c.spawnLocked(func() {
 		defer v.unhold()
-		if v.scrub(nil); v.Gen.Damaged() {
-			c.mu.Lock()
-			defer c.mu.Unlock()
-			v.mendAfter = time.Now().Add(10 * time.Minute)
+		v.scrub(nil)
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		// Each attempt reads all that is local, so one that fails is repeated less and less often.
+		if v.mendPause = min(max(4*v.mendPause, 10*time.Minute), 7*24*time.Hour); !v.Gen.Damaged() {
+			v.mendPause = 0
 		}
+		v.mendAfter = time.Now().Add(v.mendPause)
 	})
 }

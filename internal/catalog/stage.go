@@ -36,7 +36,7 @@ type request struct {
 	who    source.Identity
 	filter stager.Filter
 	lease  *lease
-	// resolving says that the request only wants a fingerprint, and switches no path.
+	// resolving says that the request only finds out what the source has, and switches no path.
 	resolving bool
 
 	prepared, done chan struct{}
@@ -198,6 +198,11 @@ func (q *request) carryOut(ctx context.Context) error {
 		}
 		if err := q.findRest(ctx, it); err != nil {
 			return err
+		}
+		if it.fingerprint != "" && q.NoWait && it.next == nil { // there is no later answer in which to refuse
+			if err := cmp.Or(it.v.index(ctx, q.who, it.fingerprint), q.check(it)); err != nil {
+				return err
+			}
 		}
 		it.v.lastUsed.Store(q.c.now().UnixNano())
 		versions = append(versions, it.v)

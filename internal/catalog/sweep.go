@@ -68,7 +68,7 @@ func (c *Catalog) sweep(v *capture, now time.Time) {
 	rec, wantSeal, free := v.rec, v.wantSeal, v.heldBy() == "" && c.keptLocked(v) == ""
 	current := c.current[v.Name] == v
 	c.mu.Unlock()
-	idle := free && now.Sub(time.Unix(0, v.lastUsed.Load())) > idleLimit && !rec.Wanted && v.Gen.Summary() == nil
+	idle := free && now.Sub(time.Unix(0, v.lastUsed.Load())) > idleLimit && !rec.Wanted
 	switch {
 	case rec.Retired || v.Gen.Evicted():
 		v.saveIfChanged(time.Hour)
@@ -77,15 +77,15 @@ func (c *Catalog) sweep(v *capture, now time.Time) {
 	case v.Gen.Lost():
 		c.replaceLost(v, rec)
 		return
-	case idle && (rec.Pending || v.Gen.Totals().LocalBytes == 0):
+	case idle && (rec.Pending || v.Gen.Summary() == nil && v.Gen.Totals().LocalBytes == 0):
 		c.retire(v)
 	case !current && !rec.Pending || c.opt.Single != nil && v != c.single.Load():
 	case v.Gen.Damaged() && v.Gen.Summary() == nil && !rec.Wanted:
 		v.mend(now)
-	case (rec.Wanted || v.Gen.Damaged() && current) && !v.Gen.Ready() && v.Source.Up() && v.due(now):
+	case (rec.Wanted || v.Gen.Damaged() && current) && (rec.Pending || !v.Gen.Ready()) && v.Source.Up() && v.due(now):
 		o := rec.order()
 		if o.job = rec.Wanted && rec.Insists; rec.Pending {
-			c.resumeRefresh(v, o)
+			c.finishRefresh(v, o)
 		} else {
 			v.start(o)
 		}

@@ -59,7 +59,7 @@ func (h Hooks) Prolog(ctx context.Context, wait time.Duration) error {
 	if err != nil {
 		return err
 	}
-	request := api.StageRequest{Job: job, Actor: api.Actor{User: strconv.FormatUint(uint64(uid), 10)}}
+	request := api.StageRequest{Job: job, Prompt: true, Actor: api.Actor{User: strconv.FormatUint(uint64(uid), 10)}}
 	if gid, err := h.number("SLURM_JOB_GID"); err == nil {
 		request.GID = &gid
 	}
@@ -169,7 +169,7 @@ func (h Hooks) TaskProlog(ctx context.Context, out io.Writer) error {
 		if err != nil || len(list.Versions) != 1 {
 			continue
 		}
-		if v := &list.Versions[0]; v.State == api.Failed && v.Error != nil {
+		if v := &list.Versions[0]; v.Error != nil {
 			outcomes[i].Problem = v.Error.Message
 		} else {
 			outcomes[i].Problem = v.Unleased

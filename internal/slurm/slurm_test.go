@@ -121,7 +121,7 @@ func TestAJobFromPrologToEpilog(t *testing.T) {
 		v.State = api.Ready
 		return api.StatusList{Versions: []api.Status{v}}, nil
 	})
-	apitest.Answer(d, api.RouteStatus, api.StatusList{Versions: []api.Status{{State: api.Failed, Error: &api.Error{Message: "disk full"}}}})
+	apitest.Answer(d, api.RouteStatus, api.StatusList{Versions: []api.Status{{State: api.Partial, Error: &api.Error{Message: "disk full"}}}})
 	apitest.Handle(d, api.RouteRelease, func(_ apitest.Call, r api.ReleaseRequest) (api.Released, error) {
 		return api.Released{Versions: []api.Usage{{Dataset: "good", Version: text.Raw("of-" + r.Job)}}}, nil
 	})
