@@ -1,7 +1,6 @@
 package stager
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"sync"
@@ -138,14 +137,8 @@ func (c *copier) confirm(ctx context.Context, published manifest.Attr, path stri
 	r.Op, r.Count = source.OpStat, 1
 	go func() {
 		defer c.pending.Release(1)
-		now, err := call(ctx, c.Version, r, func() (manifest.Attr, error) {
-			now, err := c.tree.Stat(path)
-			if fault.Of(err) == fault.NotFound {
-				err = cmp.Or(c.tree.Replaced(&c.Root), err) // the NAS may have gone
-			}
-			return now, err
-		})
-		if moved(err) || err == nil && !now.Same(&published) {
+		same, err := call(ctx, c.Version, r, func() (bool, error) { return c.stillHas(path, &published) })
+		if moved(err) || err == nil && !same {
 			c.outdated()
 		} else if err != nil {
 			c.fail(err)

@@ -47,10 +47,11 @@ func (v *Version) Survey(ctx context.Context, who source.Identity, priority sour
 		return nil
 	}
 	var mu sync.Mutex
+	outdated := sync.OnceFunc(v.outdated) // which reads a note from the disk
 	report := func(path string, c Change) error {
 		mu.Lock()
 		defer mu.Unlock()
-		v.outdated()
+		outdated()
 		return differs(path, c)
 	}
 	return v.walk(ctx, []uint64{cache.Root}, func(ctx context.Context, dir *cache.Node) ([]uint64, error) {

@@ -122,6 +122,15 @@ func changedError(path string) error {
 	return fault.Differs.Errorf("%s %w", text.Printable(path), source.ErrChanged)
 }
 
+// stillHas reports whether the source has a path in the given state.
+func (v *Version) stillHas(path string, state *manifest.Attr) (bool, error) {
+	now, err := v.tree.Stat(path)
+	if fault.Of(err) == fault.NotFound {
+		return false, v.tree.Replaced(&v.Root) // the NAS may have gone just now
+	}
+	return now.Same(state), err
+}
+
 // settle follows up a node that was not found as recorded. It waits out an
 // outage and then returns nil, for another try. Otherwise it brings an open
 // generation's index up to date, and returns ErrChanged.
@@ -135,11 +144,7 @@ func (v *Version) settle(ctx context.Context, r source.Request, n *cache.Node) e
 		if err := v.tree.Replaced(&v.Root); err != nil {
 			return false, err
 		}
-		now, err := v.tree.Stat(w.Real)
-		if fault.Of(err) == fault.NotFound {
-			return false, v.tree.Replaced(&v.Root) // the NAS may have gone just now
-		}
-		return now.Same(&n.Attr), err
+		return v.stillHas(w.Real, &n.Attr)
 	})
 	if err != nil || back {
 		return err
