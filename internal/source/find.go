@@ -4,9 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/sha256"
-	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -278,7 +276,8 @@ func (s *Source) Newest(ctx context.Context, who Identity, dataset string) (Newe
 		}
 		link := s.template.expand(latest, s.template.versionPart()+1)
 		if _, absent := os.Lstat(link); absent == nil {
-			if _, err := os.Stat(link); errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrPermission) {
+			r := resolver{set: s.set}
+			if _, err := r.resolve("/", link); fault.Of(err) == fault.NotFound || fault.Of(err) == fault.Permission {
 				n.Dangling = link
 			}
 		}
