@@ -85,7 +85,7 @@ linters:
             - "**/internal/fault/*.go"
             - "**/internal/keeper/*.go"
             - "**/internal/manifest/*.go"
-            - "**/internal/testnas/*.go"
+            - "**/internal/testkit/testnas/*.go"
             - "**/internal/text/*.go"
             - "**/internal/uring/*.go"
           deny:

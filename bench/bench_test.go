@@ -5,7 +5,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/testtree"
 )
 
 func TestReadersCountWhatTheyReadAndRefuseWrongData(t *testing.T) {

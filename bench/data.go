@@ -7,7 +7,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/testtree"
 )
 
 func (r *rig) medium() testtree.Flat {

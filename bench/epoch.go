@@ -5,9 +5,9 @@ import (
 	"strconv"
 	"time"
 
-	"stagefs/internal/harness"
-	"stagefs/internal/testnas"
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testnas"
+	"stagefs/internal/testkit/testtree"
 )
 
 // place is somewhere to read a dataset from.

@@ -17,7 +17,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/testtree"
 )
 
 const (

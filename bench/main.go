@@ -25,8 +25,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"stagefs/internal/harness"
-	"stagefs/internal/testenv"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testenv"
 )
 
 type group struct {

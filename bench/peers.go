@@ -11,8 +11,8 @@ import (
 	"syscall"
 	"time"
 
-	"stagefs/internal/testenv"
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/testenv"
+	"stagefs/internal/testkit/testtree"
 )
 
 // serve runs a FUSE server that stays in the foreground, and returns its mount point, which is its last argument.

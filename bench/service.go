@@ -5,9 +5,9 @@ import (
 	"time"
 
 	"stagefs/internal/api"
-	"stagefs/internal/harness"
-	"stagefs/internal/testnas"
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testnas"
+	"stagefs/internal/testkit/testtree"
 )
 
 func firstBatch(r *rig) {

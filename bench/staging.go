@@ -4,8 +4,8 @@ import (
 	"fmt"
 	"time"
 
-	"stagefs/internal/harness"
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testtree"
 )
 
 // staging measures a new daemon on a new NAS, so that nothing is cached. It also returns the daemon's CPU time.

@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"path/filepath"
 
-	"stagefs/internal/harness"
-	"stagefs/internal/testnas"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testnas"
 )
 
 //go:embed imagefolder.py

@@ -8,9 +8,9 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"stagefs/internal/api"
-	"stagefs/internal/harness"
-	"stagefs/internal/testnas"
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testnas"
+	"stagefs/internal/testkit/testtree"
 	"stagefs/internal/text"
 )
 

@@ -80,6 +80,7 @@ type Generation struct {
 	keys          sync.RWMutex // readers of its keys, against a commit
 	state         state        // changed under editing and keys together
 
+	guard  guard
 	fresh  freshPieces
 	extent struct {
 		sync.Mutex

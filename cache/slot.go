@@ -109,7 +109,7 @@ func (s *Slot) take(bytes int64) error {
 	if err := g.load(); err != nil {
 		return err
 	}
-	if g.Evicted() || g.Summary() != nil || !g.store.reserve(bytes) {
+	if g.Evicted() || g.Summary() != nil || !g.reserve(bytes) {
 		return ErrNoRoom
 	}
 	s.reserved = bytes

@@ -85,6 +85,9 @@ func (s *Store) reserve(bytes int64) bool {
 	return true
 }
 
+// reserve takes room for a write of g's.
+func (g *Generation) reserve(bytes int64) bool { return g.store.reserve(bytes) }
+
 // settle ends a reservation, of which g has written some.
 func (s *Store) settle(g *Generation, reserved, written int64) {
 	s.space.mu.Lock()

@@ -9,9 +9,9 @@ import (
 	"testing"
 	"time"
 
-	"stagefs/internal/harness"
-	"stagefs/internal/testenv"
-	"stagefs/internal/testnas"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testenv"
+	"stagefs/internal/testkit/testnas"
 )
 
 func (s *shelf) needEngine(engine string) {

@@ -5,7 +5,7 @@ package e2e
 import (
 	"testing"
 
-	"stagefs/internal/testnas"
+	"stagefs/internal/testkit/testnas"
 )
 
 // A new user waits many seconds for the verdict of a NAS that hangs.

@@ -10,8 +10,8 @@ import (
 	"testing"
 
 	"stagefs/internal/api"
-	"stagefs/internal/harness"
-	"stagefs/internal/testenv"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testenv"
 	"stagefs/internal/text"
 )
 

@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"stagefs/internal/harness"
+	"stagefs/internal/testkit/harness"
 )
 
 const labGroup, guestGroup = 4200, 4300

@@ -13,8 +13,8 @@ import (
 	"testing"
 
 	"stagefs/internal/api"
-	"stagefs/internal/harness"
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testtree"
 )
 
 func (d *drill) inodes(root string) map[string]uint64 {

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stagefs/internal/api"
-	"stagefs/internal/harness"
+	"stagefs/internal/testkit/harness"
 )
 
 // fillBlocks takes every free block of dir's disk, with a new file.

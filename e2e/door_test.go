@@ -9,9 +9,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"stagefs/internal/harness"
-	"stagefs/internal/testenv"
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testenv"
+	"stagefs/internal/testkit/testtree"
 )
 
 // Old kernels and containers lack what it takes to mount a door, and get the root itself.

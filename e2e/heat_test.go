@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"stagefs/internal/api"
-	"stagefs/internal/harness"
+	"stagefs/internal/testkit/harness"
 )
 
 func TestHeatRulesKeepTheNewestOnceSettled(t *testing.T) {

@@ -14,9 +14,9 @@ import (
 
 	"stagefs/internal/api"
 	"stagefs/internal/fault"
-	"stagefs/internal/harness"
-	"stagefs/internal/testenv"
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testenv"
+	"stagefs/internal/testkit/testtree"
 	"stagefs/internal/text"
 )
 

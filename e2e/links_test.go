@@ -11,9 +11,9 @@ import (
 	"time"
 
 	"stagefs/internal/api"
-	"stagefs/internal/harness"
-	"stagefs/internal/testenv"
-	"stagefs/internal/testnas"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testenv"
+	"stagefs/internal/testkit/testnas"
 	"stagefs/internal/text"
 )
 

@@ -5,7 +5,7 @@ package e2e
 import (
 	"testing"
 
-	"stagefs/internal/testenv"
+	"stagefs/internal/testkit/testenv"
 )
 
 func TestSlowLoadersImageFolder(t *testing.T) {

@@ -8,9 +8,9 @@ import (
 	"time"
 
 	"stagefs/internal/api"
-	"stagefs/internal/harness"
 	"stagefs/internal/loader"
-	"stagefs/internal/testenv"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testenv"
 )
 
 // debianPython is the interpreter that Debian's Python packages belong to.

@@ -16,8 +16,8 @@ import (
 
 	"stagefs/internal/api"
 	"stagefs/internal/fault"
-	"stagefs/internal/harness"
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testtree"
 	"stagefs/internal/text"
 )
 

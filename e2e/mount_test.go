@@ -8,10 +8,10 @@ import (
 	"syscall"
 	"testing"
 
-	"stagefs/internal/harness"
-	"stagefs/internal/testenv"
-	"stagefs/internal/testnas"
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testenv"
+	"stagefs/internal/testkit/testnas"
+	"stagefs/internal/testkit/testtree"
 )
 
 func TestMountStopsOnSignalsAndClearsADeadMount(t *testing.T) {

@@ -15,9 +15,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stagefs/internal/api"
-	"stagefs/internal/harness"
-	"stagefs/internal/testenv"
-	"stagefs/internal/testnas"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testenv"
+	"stagefs/internal/testkit/testnas"
 )
 
 func eachOutage(t *testing.T, test func(t *testing.T, begin, end func(*testnas.NAS))) {

@@ -6,9 +6,9 @@ import (
 	"time"
 
 	"stagefs/internal/api"
-	"stagefs/internal/harness"
 	"stagefs/internal/plan"
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testtree"
 )
 
 func TestPlanMeasuresAVersion(t *testing.T) {

@@ -7,8 +7,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"stagefs/internal/harness"
-	"stagefs/internal/testenv"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testenv"
 )
 
 // layUnsampled writes more directories than a publication samples, and returns one that it leaves out.

@@ -10,8 +10,8 @@ import (
 	"testing"
 
 	"stagefs/internal/api"
-	"stagefs/internal/harness"
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testtree"
 )
 
 // rewrite changes a file on the NAS in place, and puts its modification time back.

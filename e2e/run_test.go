@@ -10,8 +10,8 @@ import (
 	"testing"
 	"time"
 
-	"stagefs/internal/harness"
-	"stagefs/internal/testenv"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testenv"
 )
 
 // signalRun starts `stagefs run`, whose command must print a line. It then calls meanwhile, sends a signal and returns the exit code.

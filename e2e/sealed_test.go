@@ -15,9 +15,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stagefs/internal/api"
-	"stagefs/internal/harness"
-	"stagefs/internal/testenv"
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testenv"
+	"stagefs/internal/testkit/testtree"
 )
 
 // wantSealed checks what status says against the kernel's table of mounts.

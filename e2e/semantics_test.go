@@ -13,10 +13,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"stagefs/internal/harness"
-	"stagefs/internal/testenv"
-	"stagefs/internal/testnas"
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testenv"
+	"stagefs/internal/testkit/testnas"
+	"stagefs/internal/testkit/testtree"
 )
 
 var semanticsFiles = map[string]string{"small": noise(1, 70_001), "large": noise(2, 3<<20+17), "empty": "", "dir/inner": "x"}

@@ -10,8 +10,8 @@ import (
 	"strconv"
 	"testing"
 
-	"stagefs/internal/harness"
-	"stagefs/internal/testenv"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testenv"
 )
 
 func TestSlowSoakOfThousandsOfLargeFiles(t *testing.T) {

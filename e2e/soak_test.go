@@ -10,9 +10,9 @@ import (
 	"testing"
 
 	"stagefs/internal/api"
-	"stagefs/internal/harness"
-	"stagefs/internal/testnas"
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testnas"
+	"stagefs/internal/testkit/testtree"
 )
 
 // drillLoad is what the serving process holds.

@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stagefs/internal/api"
-	"stagefs/internal/harness"
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testtree"
 )
 
 func (s *shelf) wantWithin(capacity int64) {

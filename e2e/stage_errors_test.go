@@ -10,10 +10,10 @@ import (
 	"time"
 
 	"stagefs/internal/api"
-	"stagefs/internal/harness"
-	"stagefs/internal/testenv"
-	"stagefs/internal/testnas"
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testenv"
+	"stagefs/internal/testkit/testnas"
+	"stagefs/internal/testkit/testtree"
 	"stagefs/internal/text"
 )
 

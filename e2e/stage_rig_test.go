@@ -10,9 +10,9 @@ import (
 	"testing"
 
 	"stagefs/internal/api"
-	"stagefs/internal/harness"
-	"stagefs/internal/testnas"
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testnas"
+	"stagefs/internal/testkit/testtree"
 )
 
 // unsealedConfig lets every open, and each first read, reach the daemon.

@@ -6,8 +6,8 @@ import (
 
 	"github.com/rogpeppe/go-internal/testscript"
 
-	"stagefs/internal/harness"
-	"stagefs/internal/testenv"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testenv"
 )
 
 // Each script has a daemon of its own, mounted at $MNT, whose source is nas/{dataset}/{version} among the script's files.

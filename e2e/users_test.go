@@ -8,9 +8,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stagefs/internal/api"
-	"stagefs/internal/harness"
-	"stagefs/internal/testenv"
-	"stagefs/internal/testnas"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testenv"
+	"stagefs/internal/testkit/testnas"
 )
 
 func TestUsersShareOneDaemon(t *testing.T) {

@@ -16,7 +16,7 @@ import (
 	"syscall"
 	"testing"
 
-	"stagefs/internal/testenv"
+	"stagefs/internal/testkit/testenv"
 )
 
 // privateEnv marks the copy of the test that runs in its own namespaces, and names the packages' directory.

@@ -12,7 +12,7 @@ import (
 	"testing"
 	"time"
 
-	"stagefs/internal/testenv"
+	"stagefs/internal/testkit/testenv"
 )
 
 // TestGuest builds the package twice and runs package inguest on it, in an emulated machine without a network.

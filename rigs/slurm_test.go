@@ -13,9 +13,9 @@ import (
 	"time"
 
 	"stagefs/internal/api"
-	"stagefs/internal/testenv"
-	"stagefs/internal/testnas"
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/testenv"
+	"stagefs/internal/testkit/testnas"
+	"stagefs/internal/testkit/testtree"
 	"stagefs/internal/text"
 )
 

@@ -19,7 +19,7 @@ import (
 	"stagefs/internal/fault"
 	"stagefs/internal/manifest"
 	"stagefs/internal/source"
-	"stagefs/internal/testenv"
+	"stagefs/internal/testkit/testenv"
 	"stagefs/internal/text"
 )
 

@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stagefs/internal/fault"
-	"stagefs/internal/testenv"
+	"stagefs/internal/testkit/testenv"
 )
 
 // A filter cannot be lifted, so the test runs in a process of its own. It refuses io_uring as Docker's does.

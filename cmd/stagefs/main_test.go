@@ -16,8 +16,8 @@ import (
 	"github.com/urfave/cli/v2"
 
 	"stagefs/internal/api"
-	"stagefs/internal/apitest"
 	"stagefs/internal/fault"
+	"stagefs/internal/testkit/apitest"
 	"stagefs/internal/text"
 )
 

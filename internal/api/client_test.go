@@ -10,8 +10,8 @@ import (
 	"go.uber.org/goleak"
 
 	"stagefs/internal/api"
-	"stagefs/internal/apitest"
 	"stagefs/internal/fault"
+	"stagefs/internal/testkit/apitest"
 	"stagefs/internal/text"
 )
 

@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"stagefs/internal/testenv"
+	"stagefs/internal/testkit/testenv"
 )
 
 // run returns what a shell line, run in dir, wrote to the file $OUT.

@@ -10,9 +10,9 @@ import (
 	"time"
 
 	"stagefs/internal/api"
-	"stagefs/internal/apitest"
 	"stagefs/internal/config"
 	"stagefs/internal/scratch"
+	"stagefs/internal/testkit/apitest"
 	"stagefs/internal/text"
 )
 

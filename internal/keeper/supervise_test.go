@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"stagefs/internal/testenv"
+	"stagefs/internal/testkit/testenv"
 )
 
 func TestHundredKills(t *testing.T) {

@@ -13,8 +13,8 @@ import (
 	"time"
 
 	"stagefs/internal/api"
-	"stagefs/internal/apitest"
 	"stagefs/internal/fault"
+	"stagefs/internal/testkit/apitest"
 	"stagefs/internal/text"
 )
 

@@ -26,8 +26,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"stagefs/internal/testenv"
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/testenv"
+	"stagefs/internal/testkit/testtree"
 )
 
 // Options is what is fixed for the life of a NAS.

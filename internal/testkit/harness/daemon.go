@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"stagefs/internal/api"
-	"stagefs/internal/testenv"
+	"stagefs/internal/testkit/testenv"
 )
 
 // Daemon is a Process for a test. Where a method hides one of Process, it fails

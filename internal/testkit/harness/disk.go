@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"stagefs/internal/testenv"
+	"stagefs/internal/testkit/testenv"
 )
 
 // EXT4_IOC_SHUTDOWN, and its flag that writes neither data nor the journal.

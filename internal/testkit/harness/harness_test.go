@@ -7,8 +7,8 @@ import (
 	"testing"
 	"time"
 
-	"stagefs/internal/harness"
-	"stagefs/internal/testenv"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testenv"
 )
 
 func TestPowerCutKeepsOnlyWhatWasSynced(t *testing.T) {

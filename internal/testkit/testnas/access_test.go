@@ -10,9 +10,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"stagefs/internal/harness"
-	"stagefs/internal/testenv"
-	"stagefs/internal/testnas"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testenv"
+	"stagefs/internal/testkit/testnas"
 )
 
 func readable(t *testing.T, user harness.User, path string) bool {

@@ -15,7 +15,7 @@ import (
 	"time"
 
 	"stagefs/internal/api"
-	"stagefs/internal/testenv"
+	"stagefs/internal/testkit/testenv"
 )
 
 // patience bounds every wait. It is there to catch hangs.

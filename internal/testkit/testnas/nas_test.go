@@ -8,8 +8,8 @@ import (
 	"testing"
 	"time"
 
-	"stagefs/internal/testnas"
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/testnas"
+	"stagefs/internal/testkit/testtree"
 )
 
 func must(t *testing.T, err error) {

@@ -8,7 +8,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/testtree"
 )
 
 // synthetic makes up a flat dataset and keeps no state. Node IDs, which are also

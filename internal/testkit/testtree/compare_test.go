@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"stagefs/internal/testtree"
+	"stagefs/internal/testkit/testtree"
 )
 
 func TestSeedDecidesTheTree(t *testing.T) {

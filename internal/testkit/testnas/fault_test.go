@@ -9,8 +9,8 @@ import (
 	"testing"
 	"time"
 
-	"stagefs/internal/harness"
-	"stagefs/internal/testnas"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testnas"
 )
 
 func TestErrnoStrikesOnlyWhatMatches(t *testing.T) {

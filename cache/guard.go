@@ -1,0 +1,4 @@
+package cache
+
+// guard decides which changes an open generation accepts.
+type guard struct{}
