@@ -22,6 +22,7 @@ const (
 	RoutePin     = "/v1/pin"     // RefRequest, Status
 	RouteUnpin   = "/v1/unpin"   // RefRequest, Status
 	RouteRelease = "/v1/release" // ReleaseRequest, Released
+	RouteAttach  = "/v1/attach"  // AttachRequest, Empty
 	RouteVerify  = "/v1/verify"  // VerifyRequest, Verified
 	RouteDiff    = "/v1/diff"    // DiffRequest, Diff
 	RouteRecheck = "/v1/recheck" // RefRequest (Ref optional), Rechecked
@@ -179,6 +180,12 @@ type Evicted struct {
 	Version    text.Raw `json:"version"`
 	FreedBytes int64    `json:"freed_bytes"`
 	DryRun     bool     `json:"dry_run"`
+}
+
+// AttachRequest ties one of the caller's leases to the calling process as well.
+// The lease then lives while any of its processes does.
+type AttachRequest struct {
+	Lease text.Raw `json:"lease"`
 }
 
 // ReleaseRequest ends one lease, or every lease of a job.

@@ -115,7 +115,8 @@ func (c *child) reap() {
 func (c *child) signal(s os.Signal) { _ = c.process.Signal(s) }
 
 // dying reports whether the child will run no more code. Wait does not tell as
-// long as one of its threads is stuck in the kernel.
+// long as one of its threads is stuck in the kernel. It reads the status file
+// itself, since procfs leaves out the pending signals.
 func (c *child) dying() bool {
 	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", c.process.Pid))
 	if err != nil {

@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	sd "github.com/coreos/go-systemd/v22/daemon"
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 )
 
@@ -93,11 +94,19 @@ func looksLikeService() bool {
 	if session, err := unix.Getsid(0); err != nil || session != os.Getpid() {
 		return false
 	}
-	comm, err := os.ReadFile(fmt.Sprintf("/proc/%d/comm", os.Getppid()))
+	name, err := processName(os.Getppid())
 	if err != nil {
 		return os.Getppid() == 1 // /proc is mounted with hidepid
 	}
-	return string(comm) == "systemd\n"
+	return name == "systemd"
+}
+
+func processName(pid int) (string, error) {
+	process, err := procfs.NewProc(pid)
+	if err != nil {
+		return "", err
+	}
+	return process.Comm()
 }
 
 func (c *Client) inherit(count, names string) error {

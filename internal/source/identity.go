@@ -77,6 +77,7 @@ func (id Identity) Do(fn func() error) error {
 
 // ProcessIdentity completes the IDs that the kernel gave for a caller with that
 // process's groups. It reports false if the process is gone or is someone else by now.
+// It reads the status file itself, since procfs leaves out the groups.
 func ProcessIdentity(pid, uid, gid uint32) (Identity, bool) {
 	id := Identity{UID: uid, GID: gid}
 	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))

@@ -1,15 +1,12 @@
 package source
 
 import (
-	"bufio"
 	"context"
-	"fmt"
-	"os"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 )
 
@@ -34,20 +31,16 @@ func measureCPU() (t cpuTimes) {
 	var own unix.Timespec
 	_ = unix.ClockGettime(unix.CLOCK_PROCESS_CPUTIME_ID, &own)
 	t.at, t.own = time.Now(), time.Duration(own.Nano())
-	stat, err := os.Open("/proc/stat")
+	procs, err := procfs.NewDefaultFS()
 	if err != nil {
 		return t
 	}
-	defer stat.Close()
-	lines := bufio.NewScanner(stat)
-	var skip, idle, iowait int64 // in hundredths of a second
-	if lines.Scan() {
-		_, err = fmt.Sscanf(lines.Text(), "cpu %d %d %d %d %d", &skip, &skip, &skip, &idle, &iowait)
+	stat, err := procs.Stat()
+	if err != nil {
+		return t
 	}
-	for err == nil && lines.Scan() && strings.HasPrefix(lines.Text(), "cpu") {
-		t.cpus++
-	}
-	t.idle = time.Duration(idle+iowait) * 10 * time.Millisecond
+	t.cpus = len(stat.CPU)
+	t.idle = time.Duration((stat.CPUTotal.Idle + stat.CPUTotal.Iowait) * float64(time.Second))
 	return t
 }
 
