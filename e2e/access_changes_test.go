@@ -14,10 +14,10 @@ import (
 	"stagefs/internal/testkit/testnas"
 )
 
-func (s *shelf) needEngine(engine string) {
-	s.t.Helper()
-	if got := s.Info().Engine; got != engine {
-		testenv.Missing(s.t, "the daemon uses the %s engine, not %s", got, engine)
+func (n *node) needEngine(engine string) {
+	n.t.Helper()
+	if got := n.Info().Engine; got != engine {
+		testenv.Missing(n.t, "the daemon uses the %s engine, not %s", got, engine)
 	}
 }
 
@@ -26,39 +26,39 @@ func TestAccessUnderRootSquash(t *testing.T) {
 	for engine, setting := range map[string]string{"uring": "auto", "threads": "threads"} {
 		t.Run(engine, func(t *testing.T) {
 			t.Parallel()
-			s := startShelf(t, fmt.Sprintf("engine = %q\npoll_interval = \"200ms\"\nsettle_time = 0\n[[rule]]\ndataset = \"ruled\"\nuser = \"%d\"\n", setting, labOwner.UID))
-			s.needEngine(engine)
-			s.nas.SetRootSquash(true)
+			n := startMixedNode(t, fmt.Sprintf("engine = %q\npoll_interval = \"200ms\"\nsettle_time = 0\n[[rule]]\ndataset = \"ruled\"\nuser = \"%d\"\n", setting, labOwner.UID))
+			n.needEngine(engine)
+			n.nas.SetRootSquash(true)
 			large := strings.Repeat("large", 1<<19)
 			for _, name := range []string{"own", "group", "acted", "through", "ruled"} {
-				s.write("new/v1/dir/file", name)
-				s.write("new/v1/large", large)
+				n.write("new/v1/dir/file", name)
+				n.write("new/v1/large", large)
 				for path, mode := range map[string]uint32{"": 0o750, "v1": 0o750, "v1/dir": 0o750, "v1/dir/file": 0o640, "v1/large": 0o640} {
-					s.own("new/"+path, mode)
+					n.own("new/"+path, mode)
 				}
-				s.check(os.Rename(s.nas.BackingPath("new"), s.nas.BackingPath("sets", name)))
+				n.must(os.Rename(n.nas.BackingPath("new"), n.nas.BackingPath("sets", name)))
 			}
-			s.Run("stage", "own@v1").Want(t, 6)
-			s.RunAs(labStranger, "stage", "own@v1").Want(t, 6)
-			s.RunAs(labStranger, "stage", "own@v1", "--user", fmt.Sprint(labOwner.UID)).Want(t, 6, "only root")
-			s.RunAs(labOwner, "stage", "own@v1").Want(t, 0)
-			s.RunAs(labMember, "stage", "group@v1").Want(t, 0)
-			s.Stage("acted@v1", "--user", fmt.Sprint(labOwner.UID))
+			n.Run("stage", "own@v1").Want(t, 6)
+			n.RunAs(labStranger, "stage", "own@v1").Want(t, 6)
+			n.RunAs(labStranger, "stage", "own@v1", "--user", fmt.Sprint(labOwner.UID)).Want(t, 6, "only root")
+			n.RunAs(labOwner, "stage", "own@v1").Want(t, 0)
+			n.RunAs(labMember, "stage", "group@v1").Want(t, 0)
+			n.Stage("acted@v1", "--user", fmt.Sprint(labOwner.UID))
 			harness.Eventually(t, "the rule to stage as its user", func() bool {
-				return strings.Contains(s.RunAs(labOwner, "status", "ruled@v1", "--json").Stdout, `"ready"`)
+				return strings.Contains(n.RunAs(labOwner, "status", "ruled@v1", "--json").Stdout, `"ready"`)
 			})
-			s.wantRead(labMember, s.Path("through/v1/dir/file"), "through")
+			n.wantRead(labMember, n.Path("through/v1/dir/file"), "through")
 
-			s.nas.Reset()
+			n.nas.Reset()
 			for _, name := range []string{"own", "group", "acted", "ruled"} {
 				for _, u := range []harness.User{labOwner, labMember, labPrimary} {
-					s.wantRead(u, s.Path(name, "v1/dir/file"), name)
-					s.wantRead(u, s.Path(name, "v1/large"), large)
+					n.wantRead(u, n.Path(name, "v1/dir/file"), name)
+					n.wantRead(u, n.Path(name, "v1/large"), large)
 				}
-				s.wantRead(labStranger, s.Path(name, "v1/dir/file"), labRefused)
-				s.RunAs(labStranger, "stage", name+"@v1").Want(t, 6)
+				n.wantRead(labStranger, n.Path(name, "v1/dir/file"), labRefused)
+				n.RunAs(labStranger, "stage", name+"@v1").Want(t, 6)
 			}
-			if read := s.nas.Counts().BytesRead; read != 0 {
+			if read := n.nas.Counts().BytesRead; read != 0 {
 				t.Errorf("users who share a copy read %d bytes from the NAS", read)
 			}
 		})
@@ -71,11 +71,11 @@ func TestAccessWhenAPathIsSwappedDuringAWalk(t *testing.T) {
 	for engine, setting := range map[string]string{"uring": "auto", "threads": "threads"} {
 		t.Run(engine, func(t *testing.T) {
 			t.Parallel()
-			s := startShelf(t, fmt.Sprintf("engine = %q\nmiss_timeout = \"2s\"\n", setting))
-			s.needEngine(engine)
-			s.write("scratch/private/dir/file", "SECRET")
-			s.write("scratch/private/dir/SECRET", "SECRET")
-			s.check(os.Chmod(s.nas.BackingPath("scratch/private"), 0o700))
+			n := startMixedNode(t, fmt.Sprintf("engine = %q\nmiss_timeout = \"2s\"\n", setting))
+			n.needEngine(engine)
+			n.write("scratch/private/dir/file", "SECRET")
+			n.write("scratch/private/dir/SECRET", "SECRET")
+			n.must(os.Chmod(n.nas.BackingPath("scratch/private"), 0o700))
 			for i, hang := range []testnas.Fault{
 				{Ops: []testnas.Op{testnas.Readdir}, Prefix: "sub"},
 				{Ops: []testnas.Op{testnas.Opendir}, Prefix: "sub/dir"},
@@ -85,23 +85,23 @@ func TestAccessWhenAPathIsSwappedDuringAWalk(t *testing.T) {
 			} {
 				version := fmt.Sprint("v", i)
 				dir := "sets/swapped/" + version
-				s.write(dir+"/sub/dir/file", "public")
+				n.write(dir+"/sub/dir/file", "public")
 				hang.Hang, hang.Prefix = true, dir+"/"+hang.Prefix
-				s.nas.SetFault(hang)
-				s.Stage("swapped@"+version, "--no-wait")
-				harness.Eventually(t, "the walk to get to "+hang.Prefix, func() bool { return s.nas.Counts().Hung > 0 })
-				s.check(os.Rename(s.nas.BackingPath(dir, "sub"), s.nas.BackingPath(dir, "moved")))
-				s.symlink("../../../scratch/private", dir+"/sub")
-				s.nas.ClearFault()
-				s.Run("stage", "swapped@"+version) // it may fail, or take either state
+				n.nas.SetFault(hang)
+				n.Stage("swapped@"+version, "--no-wait")
+				harness.Eventually(t, "the walk to get to "+hang.Prefix, func() bool { return n.nas.Counts().Hung > 0 })
+				n.must(os.Rename(n.nas.BackingPath(dir, "sub"), n.nas.BackingPath(dir, "moved")))
+				n.symlink("../../../scratch/private", dir+"/sub")
+				n.nas.ClearFault()
+				n.Run("stage", "swapped@"+version) // it may fail, or take either state
 				for _, try := range [][2]string{{"read", "sub/dir/file"}, {"read", "sub/dir/SECRET"}, {"list", "sub/dir"}, {"read", "moved/dir/file"}} {
-					if got := labTry(labStranger, try[0], s.Path("swapped", version, try[1])); strings.Contains(got, "SECRET") {
+					if got := labTry(labStranger, try[0], n.Path("swapped", version, try[1])); strings.Contains(got, "SECRET") {
 						t.Errorf("swapped during %s of %s: %s %s shows %q", hang.Ops, hang.Prefix, try[0], try[1], got)
 					}
 				}
-				s.Stage("swapped@"+version, "--refresh")
-				s.wantRead(labStranger, s.Path("swapped", version, "moved/dir/file"), "public")
-				s.wantRead(labStranger, s.Path("swapped", version, "sub/dir/file"), labRefused)
+				n.Stage("swapped@"+version, "--refresh")
+				n.wantRead(labStranger, n.Path("swapped", version, "moved/dir/file"), "public")
+				n.wantRead(labStranger, n.Path("swapped", version, "sub/dir/file"), labRefused)
 			}
 		})
 	}
@@ -111,10 +111,10 @@ func TestAccessWhenAPathIsSwappedDuringAWalk(t *testing.T) {
 func TestAccessIsNeverRefusedWhileGrantsAreRenewed(t *testing.T) {
 	testenv.NeedRoot(t)
 	t.Parallel()
-	s := startShelf(t, "recheck_after = \"100ms\"\n")
-	s.write("sets/busy/v1/file", "data")
-	file := s.Stage("busy@v1") + "/file"
-	s.nas.SetLatency(10 * time.Millisecond)
+	n := startMixedNode(t, "recheck_after = \"100ms\"\n")
+	n.write("sets/busy/v1/file", "data")
+	file := n.Stage("busy@v1") + "/file"
+	n.nas.SetLatency(10 * time.Millisecond)
 	var readers sync.WaitGroup
 	for _, user := range []harness.User{labOwner, labMember} {
 		readers.Go(func() {
@@ -133,43 +133,43 @@ func TestAccessIsRevoked(t *testing.T) {
 	testenv.NeedRoot(t)
 	for name, config := range map[string]string{
 		"by time":              "recheck_after = \"500ms\"\n",
-		"by time, unsealed":    "recheck_after = \"500ms\"\n" + unsealedShelf,
+		"by time, unsealed":    "recheck_after = \"500ms\"\n" + unsealedConfig,
 		"by recheck":           "",
-		"by recheck, unsealed": unsealedShelf,
+		"by recheck, unsealed": unsealedConfig,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			s, timed := startShelf(t, config), strings.Contains(name, "time")
+			n, timed := startMixedNode(t, config), strings.Contains(name, "time")
 			revocations := map[string]func(dir string){
-				"above":  func(dir string) { s.own(dir, 0o700) },
-				"root":   func(dir string) { s.own(dir+"/v1", 0o700) },
-				"server": func(dir string) { s.nas.Deny(dir+"/v1", labMember.UID) },
-				"nfs4":   func(dir string) { s.nas.Deny(dir+"/v1/dir/file", labMember.UID) },
+				"above":  func(dir string) { n.own(dir, 0o700) },
+				"root":   func(dir string) { n.own(dir+"/v1", 0o700) },
+				"server": func(dir string) { n.nas.Deny(dir+"/v1", labMember.UID) },
+				"nfs4":   func(dir string) { n.nas.Deny(dir+"/v1/dir/file", labMember.UID) },
 			}
 			if !timed { // modes inside a ready version are part of it, until a recheck or a refresh
-				revocations["dir"] = func(dir string) { s.own(dir+"/v1/dir", 0o700) }
-				revocations["file"] = func(dir string) { s.own(dir+"/v1/dir/file", 0o600) }
+				revocations["dir"] = func(dir string) { n.own(dir+"/v1/dir", 0o700) }
+				revocations["file"] = func(dir string) { n.own(dir+"/v1/dir/file", 0o600) }
 			}
 			for dataset, revoke := range revocations {
-				s.write("sets/"+dataset+"/v1/dir/file", "data")
+				n.write("sets/"+dataset+"/v1/dir/file", "data")
 				if dataset == "nfs4" {
-					s.denyByNFS4("sets/nfs4/v1/dir/file", labGuest)
+					n.denyByNFS4("sets/nfs4/v1/dir/file", labGuest)
 				}
-				s.wantRead(labMember, s.Stage(dataset+"@v1")+"/dir/file", "data")
+				n.wantRead(labMember, n.Stage(dataset+"@v1")+"/dir/file", "data")
 				revoke("sets/" + dataset)
 			}
 			if !timed {
-				s.RunAs(labMember, "recheck").Want(t, 6, "operator")
-				s.OK("recheck")
+				n.RunAs(labMember, "recheck").Want(t, 6, "operator")
+				n.OK("recheck")
 			}
 			for dataset := range revocations {
-				file := s.Path(dataset, "v1/dir/file")
+				file := n.Path(dataset, "v1/dir/file")
 				harness.Eventually(t, "the grant for "+dataset+" to run out", func() bool { return !timed || labTry(labMember, "read", file) == labRefused })
-				s.wantRead(labOwner, file, "data")
-				s.wantRead(labMember, file, labRefused)
+				n.wantRead(labOwner, file, "data")
+				n.wantRead(labMember, file, labRefused)
 			}
-			s.own("sets/root/v1", 0o750)
-			s.wantRead(labMember, s.Path("root/v1/dir/file"), "data")
+			n.own("sets/root/v1", 0o750)
+			n.wantRead(labMember, n.Path("root/v1/dir/file"), "data")
 		})
 	}
 }
@@ -177,36 +177,36 @@ func TestAccessIsRevoked(t *testing.T) {
 func TestAccessIsWidenedByARecheck(t *testing.T) {
 	testenv.NeedRoot(t)
 	t.Parallel()
-	s := startShelf(t, "")
+	n := startMixedNode(t, "")
 	for _, name := range []string{"file", "dir/file", "acl", "closed", "redacted", "cleaned/secret"} {
-		s.write("sets/set/v1/"+name, "data")
+		n.write("sets/set/v1/"+name, "data")
 	}
-	s.own("sets/set/v1/file", 0o600)
-	s.own("sets/set/v1/closed", 0o600)
-	s.own("sets/set/v1/redacted", 0o600)
-	s.own("sets/set/v1/cleaned", 0o700)
-	s.own("sets/set/v1/dir", 0o700)
-	s.setACL("sets/set/v1/acl", 0o644, labACL{id: labStranger.UID, mask: 4})
-	path, widened := s.Stage("set@v1"), []string{"file", "dir/file", "acl"}
+	n.own("sets/set/v1/file", 0o600)
+	n.own("sets/set/v1/closed", 0o600)
+	n.own("sets/set/v1/redacted", 0o600)
+	n.own("sets/set/v1/cleaned", 0o700)
+	n.own("sets/set/v1/dir", 0o700)
+	n.setACL("sets/set/v1/acl", 0o644, labACL{id: labStranger.UID, mask: 4})
+	path, widened := n.Stage("set@v1"), []string{"file", "dir/file", "acl"}
 	for _, name := range widened {
-		s.wantRead(labStranger, path+"/"+name, labRefused)
+		n.wantRead(labStranger, path+"/"+name, labRefused)
 	}
-	s.own("sets/set/v1/file", 0o644)
-	s.own("sets/set/v1/dir", 0o755)
-	s.setACL("sets/set/v1/acl", 0o644, labACL{id: labStranger.UID, bits: 4, mask: 4})
-	s.write("sets/set/v1/redacted", "****")
-	s.own("sets/set/v1/redacted", 0o644)
-	s.check(os.Remove(s.nas.BackingPath("sets/set/v1/cleaned/secret")))
-	s.own("sets/set/v1/cleaned", 0o755)
-	s.OK("recheck")
+	n.own("sets/set/v1/file", 0o644)
+	n.own("sets/set/v1/dir", 0o755)
+	n.setACL("sets/set/v1/acl", 0o644, labACL{id: labStranger.UID, bits: 4, mask: 4})
+	n.write("sets/set/v1/redacted", "****")
+	n.own("sets/set/v1/redacted", 0o644)
+	n.must(os.Remove(n.nas.BackingPath("sets/set/v1/cleaned/secret")))
+	n.own("sets/set/v1/cleaned", 0o755)
+	n.OK("recheck")
 	for _, name := range widened {
-		s.wantRead(labStranger, path+"/"+name, "data")
+		n.wantRead(labStranger, path+"/"+name, "data")
 	}
-	s.wantRead(labStranger, path+"/closed", labRefused)
+	n.wantRead(labStranger, path+"/closed", labRefused)
 	// What was opened is not what the node has.
-	s.wantRead(labStranger, path+"/redacted", labRefused)
+	n.wantRead(labStranger, path+"/redacted", labRefused)
 	wantSame(t, "a stranger's listing", labTry(labStranger, "list", path+"/cleaned"), labRefused)
-	s.wantRead(labOwner, path+"/redacted", "data")
+	n.wantRead(labOwner, path+"/redacted", "data")
 }
 
 func TestAccessWhileTheNASFails(t *testing.T) {
@@ -218,15 +218,15 @@ func TestAccessWhileTheNASFails(t *testing.T) {
 func accessInAnOutage(t *testing.T, outage testnas.Fault) {
 	t.Helper()
 	testenv.NeedRoot(t)
-	s := startShelf(t, "recheck_after = \"300ms\"\n")
-	s.write("sets/lab/v1/file", "data")
-	s.own("sets/lab/v1", 0o750)
-	s.RunAs(labOwner, "stage", "lab@v1").Want(t, 0)
-	file := s.Path("lab/v1/file")
-	s.wantRead(labMember, file, "data")
-	s.nas.SetFault(outage)
-	defer s.nas.ClearFault()
-	s.Restart() // the grants are on disk, and no cache of the kernel's helps
+	n := startMixedNode(t, "recheck_after = \"300ms\"\n")
+	n.write("sets/lab/v1/file", "data")
+	n.own("sets/lab/v1", 0o750)
+	n.RunAs(labOwner, "stage", "lab@v1").Want(t, 0)
+	file := n.Path("lab/v1/file")
+	n.wantRead(labMember, file, "data")
+	n.nas.SetFault(outage)
+	defer n.nas.ClearFault()
+	n.Restart() // the grants are on disk, and no cache of the kernel's helps
 	var newcomers sync.WaitGroup
 	for _, u := range []harness.User{labPrimary, labStranger} {
 		newcomers.Go(func() {
@@ -236,11 +236,11 @@ func accessInAnOutage(t *testing.T, outage testnas.Fault) {
 		})
 	}
 	newcomers.Wait()
-	s.wantRead(labOwner, file, "data")
-	s.wantRead(labMember, file, "data")
-	s.RunAs(labOwner, "stage", "lab@v1").Want(t, 0)
-	s.RunAs(labPrimary, "stage", "lab@v1").Want(t, 8)
-	s.nas.ClearFault()
+	n.wantRead(labOwner, file, "data")
+	n.wantRead(labMember, file, "data")
+	n.RunAs(labOwner, "stage", "lab@v1").Want(t, 0)
+	n.RunAs(labPrimary, "stage", "lab@v1").Want(t, 8)
+	n.nas.ClearFault()
 	harness.Eventually(t, "the NAS to admit a member", func() bool { return labTry(labPrimary, "read", file) == "data" })
-	s.wantRead(labStranger, file, labRefused)
+	n.wantRead(labStranger, file, labRefused)
 }

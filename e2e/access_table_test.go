@@ -18,7 +18,7 @@ import (
 // accessCase restricts a dataset. Its function gets the dataset's directory, and a directory beside the sources' versions.
 type accessCase struct {
 	name     string
-	restrict func(s *shelf, dataset, vault string)
+	restrict func(n *node, dataset, vault string)
 	// unmarked says that no attribute shows the restriction, which therefore needs access = "server".
 	unmarked bool
 	archive  bool
@@ -28,7 +28,7 @@ type accessCase struct {
 var accessTree = []string{"", "v1/", "v1/top", "v1/dir/", "v1/dir/file", "v1/dir/twin", "v1/dir/deep/", "v1/dir/deep/leaf", "v1/link", "v1/linked/", "v1/linked/inner"}
 
 func accessCases() (cases []accessCase) {
-	add := func(name string, restrict func(s *shelf, dataset, vault string)) *accessCase {
+	add := func(name string, restrict func(n *node, dataset, vault string)) *accessCase {
 		cases = append(cases, accessCase{name: name, restrict: restrict})
 		return &cases[len(cases)-1]
 	}
@@ -50,7 +50,7 @@ func accessCases() (cases []accessCase) {
 			return strings.NewReplacer("DATASET", dataset, "VAULT", vault).Replace(p.path)
 		}
 		for _, mode := range p.modes {
-			add(fmt.Sprintf("%s-%03o", p.name, mode), func(s *shelf, d, v string) { s.own(at(d, v), mode) })
+			add(fmt.Sprintf("%s-%03o", p.name, mode), func(n *node, d, v string) { n.own(at(d, v), mode) })
 		}
 		for name, acl := range map[string]struct {
 			mode  uint32
@@ -62,37 +62,37 @@ func accessCases() (cases []accessCase) {
 			"denies-group": {0o755, labACL{group: true, id: guestGroup, mask: 5}},
 			"masked":       {0o750, labACL{id: labGuest.UID, bits: 5, mask: 2}},
 		} {
-			add(p.name+"-acl-"+name, func(s *shelf, d, v string) { s.setACL(at(d, v), acl.mode, acl.entry) })
+			add(p.name+"-acl-"+name, func(n *node, d, v string) { n.setACL(at(d, v), acl.mode, acl.entry) })
 		}
-		add(p.name+"-nfs4", func(s *shelf, d, v string) { s.denyByNFS4(at(d, v), labMember) })
-		hidden := add(p.name+"-unmarked", func(s *shelf, d, v string) { s.nas.Deny(at(d, v), labMember.UID) })
+		add(p.name+"-nfs4", func(n *node, d, v string) { n.denyByNFS4(at(d, v), labMember) })
+		hidden := add(p.name+"-unmarked", func(n *node, d, v string) { n.nas.Deny(at(d, v), labMember.UID) })
 		hidden.unmarked = !slices.Contains([]string{"above", "root", "archive"}, p.name)
 		for i := first; i < len(cases); i++ {
 			cases[i].archive = p.name == "archive"
 		}
 	}
-	add("files-nfs4-differ", func(s *shelf, d, _ string) {
-		s.denyByNFS4(d+"/v1/dir/file", labMember)
-		s.denyByNFS4(d+"/v1/dir/twin", labGuest)
+	add("files-nfs4-differ", func(n *node, d, _ string) {
+		n.denyByNFS4(d+"/v1/dir/file", labMember)
+		n.denyByNFS4(d+"/v1/dir/twin", labGuest)
 	})
 	return cases
 }
 
-func (c accessCase) build(s *shelf) {
+func (c accessCase) build(n *node) {
 	dataset, vault := "sets/"+c.name, "scratch/"+c.name
 	for _, file := range []string{"top", "dir/file", "dir/twin", "dir/deep/leaf"} {
-		s.write(dataset+"/v1/"+file, "the content of "+file)
+		n.write(dataset+"/v1/"+file, "the content of "+file)
 	}
 	if c.archive {
-		harness.Run(s.t, harness.Command{Program: "tar", Args: []string{"-cf", "v1.tar", "-C", "v1", "."}, Dir: s.nas.BackingPath(dataset)}).Want(s.t, 0)
-		s.check(os.Rename(s.nas.BackingPath(dataset, "v1"), s.nas.BackingPath(vault)))
+		harness.Run(n.t, harness.Command{Program: "tar", Args: []string{"-cf", "v1.tar", "-C", "v1", "."}, Dir: n.nas.BackingPath(dataset)}).Want(n.t, 0)
+		n.must(os.Rename(n.nas.BackingPath(dataset, "v1"), n.nas.BackingPath(vault)))
 	} else if strings.HasPrefix(c.name, "vault") || strings.HasPrefix(c.name, "target") {
-		s.write(vault+"/blob", "a link's target")
-		s.write(vault+"/tree/inner", "in a linked directory")
-		s.symlink("../../../"+vault+"/blob", dataset+"/v1/link")
-		s.symlink(s.nas.Path(vault, "tree"), dataset+"/v1/linked")
+		n.write(vault+"/blob", "a link's target")
+		n.write(vault+"/tree/inner", "in a linked directory")
+		n.symlink("../../../"+vault+"/blob", dataset+"/v1/link")
+		n.symlink(n.nas.Path(vault, "tree"), dataset+"/v1/linked")
 	}
-	c.restrict(s, dataset, vault)
+	c.restrict(n, dataset, vault)
 }
 
 // accessProbe is one attempt, and what the source makes of it.
@@ -102,11 +102,11 @@ type accessProbe struct {
 }
 
 // probes asks the source. Whoever can read an archive can read all that is in it.
-func (c accessCase) probes(s *shelf) (probes []accessProbe) {
+func (c accessCase) probes(n *node) (probes []accessProbe) {
 	refusals := 0
 	for _, u := range []harness.User{labStranger, labOwner, labMember, labGuest, labPrimary} {
 		for _, rel := range accessTree {
-			ops, source := []string{"stat", "read"}, s.nas.Path("sets", c.name, rel)
+			ops, source := []string{"stat", "read"}, n.nas.Path("sets", c.name, rel)
 			if rel == "" || strings.HasSuffix(rel, "/") {
 				ops = []string{"list", "stat"}
 			}
@@ -114,14 +114,14 @@ func (c accessCase) probes(s *shelf) (probes []accessProbe) {
 				ops = ops[:1] // the mount makes this directory up, so only its names are the source's
 			}
 			if c.archive {
-				source = s.nas.BackingPath("scratch", c.name, strings.TrimPrefix(rel, "v1/"))
+				source = n.nas.BackingPath("scratch", c.name, strings.TrimPrefix(rel, "v1/"))
 			}
 			if _, err := os.Stat(source); err != nil || c.archive && rel == "" {
 				continue
 			}
 			for _, op := range ops {
 				want := labTry(u, op, source)
-				if c.archive && (rel != "v1/" || op != "stat") && labTry(u, "read", s.nas.Path("sets", c.name, "v1.tar")) == labRefused {
+				if c.archive && (rel != "v1/" || op != "stat") && labTry(u, "read", n.nas.Path("sets", c.name, "v1.tar")) == labRefused {
 					want = labRefused
 				}
 				if want == labRefused {
@@ -135,23 +135,23 @@ func (c accessCase) probes(s *shelf) (probes []accessProbe) {
 		}
 	}
 	if refusals == 0 || refusals == len(probes) {
-		s.t.Fatalf("%s: the source refuses %d of %d attempts, so the case shows nothing", c.name, refusals, len(probes))
+		n.t.Fatalf("%s: the source refuses %d of %d attempts, so the case shows nothing", c.name, refusals, len(probes))
 	}
 	return probes
 }
 
-func (s *shelf) compareAccess(phase string, probes []accessProbe) {
-	s.t.Helper()
+func (n *node) compareAccess(phase string, probes []accessProbe) {
+	n.t.Helper()
 	var wrong []string
 	for _, p := range probes {
-		got := strings.TrimPrefix(labTry(p.user, p.op, s.Path(p.path)), "latest ")
+		got := strings.TrimPrefix(labTry(p.user, p.op, n.Path(p.path)), "latest ")
 		// An empty listing gives away as little as a refusal.
 		if got != p.want && (p.want != labRefused || p.op != "list" || got != "") {
 			wrong = append(wrong, fmt.Sprintf("user %d, %s %s: %q, but at the source %q", p.user.UID, p.op, p.path, got, p.want))
 		}
 	}
 	if len(wrong) > 0 {
-		s.t.Errorf("%s, %d attempts differ:\n%s", phase, len(wrong), strings.Join(wrong[:min(len(wrong), 2)], "\n"))
+		n.t.Errorf("%s, %d attempts differ:\n%s", phase, len(wrong), strings.Join(wrong[:min(len(wrong), 2)], "\n"))
 	}
 }
 
@@ -171,20 +171,20 @@ func accessTable(t *testing.T, sealed, unsealed, server string) {
 	testenv.NeedProgram(t, "tar")
 	for _, variant := range []struct{ name, pattern, config, keys string }{
 		{"sealed", sealed, "hot_files = 0\n", ""},
-		{"unsealed", unsealed, unsealedShelf, ""},
+		{"unsealed", unsealed, unsealedConfig, ""},
 		{"server", server, "hot_files = 0\n", `access = "server"`},
 	} {
 		t.Run(variant.name, func(t *testing.T) {
 			t.Parallel()
-			s := newShelf(t, harness.Options{Args: []string{"--log-level", "warn"}})
-			s.Config = s.config(variant.config, variant.keys)
-			s.Start()
+			n := newMixedNode(t, harness.Options{Args: []string{"--log-level", "warn"}})
+			n.Config = n.mixedConfig(variant.config, variant.keys)
+			n.Start()
 			chosen, byModes := regexp.MustCompile(variant.pattern), regexp.MustCompile(`^(above|root|dir|file|archive)-(\d|acl)`)
 			for _, c := range accessCases() {
 				if !chosen.MatchString(c.name) || c.unmarked && variant.name != "server" {
 					continue
 				}
-				sealed := c.run(s).Served == "sealed"
+				sealed := c.run(n).Served == "sealed"
 				if variant.name == "sealed" && byModes.MatchString(c.name) && !sealed || variant.name == "unsealed" && sealed {
 					t.Errorf("%s: sealed is %v", c.name, sealed)
 				}
@@ -194,25 +194,25 @@ func accessTable(t *testing.T, sealed, unsealed, server string) {
 }
 
 // run compares the mount with the source at each stage of a version's life. Root reads in between, to fill the kernel's caches.
-func (c accessCase) run(s *shelf) api.Status {
-	c.build(s)
-	probes := c.probes(s)
+func (c accessCase) run(n *node) api.Status {
+	c.build(n)
+	probes := c.probes(n)
 	warm := func() {
 		for _, p := range probes {
 			if p.user.UID == labOwner.UID {
-				labTry(harness.User{}, p.op, s.Path(p.path))
+				labTry(harness.User{}, p.op, n.Path(p.path))
 			}
 		}
 	}
 	if !strings.HasSuffix(c.name, "-744") { // indexing a directory takes the right to search it, too
-		s.compareAccess("unstaged", probes)
+		n.compareAccess("unstaged", probes)
 	}
 	warm()
-	s.compareAccess("after root read it through", probes)
-	staged, err := s.Client.Stage(s.t.Context(), api.StageRequest{Refs: []text.Raw{text.Raw(c.name + "@v1")}}, nil)
-	s.check(err)
-	s.compareAccess("ready", slices.DeleteFunc(slices.Clone(probes), func(p accessProbe) bool { return p.user.UID != labOwner.UID }))
+	n.compareAccess("after root read it through", probes)
+	staged, err := n.Client.Stage(n.t.Context(), api.StageRequest{Refs: []text.Raw{text.Raw(c.name + "@v1")}}, nil)
+	n.must(err)
+	n.compareAccess("ready", slices.DeleteFunc(slices.Clone(probes), func(p accessProbe) bool { return p.user.UID != labOwner.UID }))
 	warm()
-	s.compareAccess("ready and warm", probes)
+	n.compareAccess("ready and warm", probes)
 	return staged.Versions[0]
 }

@@ -85,18 +85,18 @@ func labTry(u harness.User, op, path string) (seen string) {
 	return strings.TrimSpace(seen)
 }
 
-func (s *shelf) wantRead(u harness.User, path, want string) {
-	s.t.Helper()
+func (n *node) wantRead(u harness.User, path, want string) {
+	n.t.Helper()
 	if got := labTry(u, "read", path); got != want {
-		s.t.Fatalf("user %d reading %s: %q, want %q", u.UID, path, got, want)
+		n.t.Fatalf("user %d reading %s: %q, want %q", u.UID, path, got, want)
 	}
 }
 
 // own gives a path on the NAS to the lab's owner and group.
-func (s *shelf) own(path string, mode uint32) {
-	s.t.Helper()
-	path = s.nas.BackingPath(path)
-	s.check(os.Chown(path, int(labOwner.UID), labGroup), unix.Chmod(path, mode))
+func (n *node) own(path string, mode uint32) {
+	n.t.Helper()
+	path = n.nas.BackingPath(path)
+	n.must(os.Chown(path, int(labOwner.UID), labGroup), unix.Chmod(path, mode))
 }
 
 // labACL is one named entry of a POSIX ACL, and the mask.
@@ -107,9 +107,9 @@ type labACL struct {
 }
 
 // setACL adds an entry to what a path's mode says.
-func (s *shelf) setACL(path string, mode uint32, e labACL) {
-	s.t.Helper()
-	s.own(path, mode)
+func (n *node) setACL(path string, mode uint32, e labACL) {
+	n.t.Helper()
+	n.own(path, mode)
 	const none = ^uint32(0)
 	entries := [][3]uint32{{1, mode >> 6 & 7, none}, {2, uint32(e.bits), e.id}, {4, mode >> 3 & 7, none}, {0x10, uint32(e.mask), none}, {0x20, mode & 7, none}}
 	if e.group {
@@ -120,11 +120,11 @@ func (s *shelf) setACL(path string, mode uint32, e labACL) {
 	for _, entry := range entries {
 		value = binary.LittleEndian.AppendUint32(binary.LittleEndian.AppendUint32(value, entry[0]|entry[1]<<16), entry[2])
 	}
-	s.check(unix.Setxattr(s.nas.BackingPath(path), "system.posix_acl_access", value, 0))
+	n.must(unix.Setxattr(n.nas.BackingPath(path), "system.posix_acl_access", value, 0))
 }
 
 // denyByNFS4 has the server refuse a user, with an NFSv4 ACL that says so.
-func (s *shelf) denyByNFS4(path string, u harness.User) {
+func (n *node) denyByNFS4(path string, u harness.User) {
 	const allow, deny, readAndSearch = 0, 1, 0x21
 	value := binary.BigEndian.AppendUint32(nil, 2)
 	for _, ace := range []struct {
@@ -136,6 +136,6 @@ func (s *shelf) denyByNFS4(path string, u harness.User) {
 		}
 		value = append(append(value, ace.who...), make([]byte, -len(ace.who)&3)...)
 	}
-	s.nas.SetNFS4ACL(path, value)
-	s.nas.Deny(path, u.UID)
+	n.nas.SetNFS4ACL(path, value)
+	n.nas.Deny(path, u.UID)
 }

@@ -41,19 +41,19 @@ func tarText(t *testing.T, members ...tarMember) string {
 }
 
 // archivePath is where a test writes version v1 of a dataset as an archive.
-func (r stageRig) archivePath(dataset, extension string) string {
-	r.t.Helper()
-	succeed(r.t, os.MkdirAll(filepath.Dir(r.source(dataset)), 0o755))
-	return r.source(dataset) + extension
+func (n *node) archivePath(dataset, extension string) string {
+	n.t.Helper()
+	succeed(n.t, os.MkdirAll(filepath.Dir(n.source(dataset)), 0o755))
+	return n.source(dataset) + extension
 }
 
-func (r stageRig) layArchive(dataset, extension, content string) {
-	r.t.Helper()
-	succeed(r.t, os.WriteFile(r.archivePath(dataset, extension), []byte(content), 0o644))
+func (n *node) layArchive(dataset, extension, content string) {
+	n.t.Helper()
+	succeed(n.t, os.WriteFile(n.archivePath(dataset, extension), []byte(content), 0o644))
 }
 
 // packWith runs a shell line in dir, with the archive to write as $0.
-func packWith(t *testing.T, line, dir, archive string) {
+func packWith(t testing.TB, line, dir, archive string) {
 	t.Helper()
 	testenv.NeedProgram(t, strings.Fields(line)[0])
 	if strings.Contains(line, "zstd") {
@@ -64,8 +64,8 @@ func packWith(t *testing.T, line, dir, archive string) {
 
 func TestArchiveOfEachToolHasTheTreesDigest(t *testing.T) {
 	t.Parallel()
-	r := newStageRig(t, unsealedConfig)
-	tree := r.source("tree")
+	n := startNode(t, unsealedConfig)
+	tree := n.source("tree")
 	files := map[string]string{
 		"a": "1", "empty": "", "large": noise(1, 2<<20+9), "é ü/" + strings.Repeat("long", 50): "2",
 		"sparse": "start", "shard.tar": tarText(t, tarMember{name: "inner", text: "3"}),
@@ -74,7 +74,7 @@ func TestArchiveOfEachToolHasTheTreesDigest(t *testing.T) {
 	succeed(t, os.Truncate(tree+"/sparse", 3<<20), os.Link(tree+"/a", tree+"/hard"), os.Symlink("a", tree+"/soft"), os.Mkdir(tree+"/hollow", 0o755))
 	files["sparse"] += strings.Repeat("\x00", 3<<20-5)
 	files["hard"], files["soft"] = "1", "1"
-	digest := r.stage("tree").Digest
+	digest := n.stage("tree").Digest
 	for _, c := range []struct{ name, extension, line string }{
 		{"gnu", ".tar", `tar --format=gnu --sparse -cf "$0" .`},
 		{"pax", ".tar.gz", `tar --format=pax --sparse -czf "$0" *`},
@@ -85,14 +85,14 @@ func TestArchiveOfEachToolHasTheTreesDigest(t *testing.T) {
 		{"zip64", ".zip", `zip -qry0 -fz "$0" .`},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			r := r.in(t)
-			packWith(t, c.line, tree, r.archivePath(c.name, c.extension))
-			status := r.stage(c.name, "--expect", digest)
+			n := n.in(t)
+			packWith(t, c.line, tree, n.archivePath(c.name, c.extension))
+			status := n.stage(c.name, "--expect", digest)
 			wantSame(t, "origin", status.Origin, "archive")
-			wantSame(t, "path", string(status.Path), r.mounted(c.name))
-			r.nas.Reset()
-			wantOnlyFiles(t, r.mounted(c.name), files)
-			wantSame(t, "requests after stage", r.nas.Counts().Total(), 0)
+			wantSame(t, "path", string(status.Path), n.mounted(c.name))
+			n.nas.Reset()
+			wantOnlyFiles(t, n.mounted(c.name), files)
+			wantSame(t, "requests after stage", n.nas.Counts().Total(), 0)
 		})
 	}
 }
@@ -124,7 +124,7 @@ func TestArchiveAsTheSourceOfMount(t *testing.T) {
 
 func TestArchiveOddForms(t *testing.T) {
 	t.Parallel()
-	r := newStageRig(t, unsealedConfig)
+	n := startNode(t, unsealedConfig)
 	large := noise(1, 2<<20+1)
 	for name, c := range map[string]struct {
 		members []tarMember
@@ -149,18 +149,18 @@ func TestArchiveOddForms(t *testing.T) {
 		"empty": {},
 	} {
 		t.Run(name, func(t *testing.T) {
-			r := r.in(t)
-			r.layArchive(name, ".tar", tarText(t, c.members...))
-			layFiles(t, r.source(name+"-tree"), c.want)
-			succeed(t, os.MkdirAll(r.source(name+"-tree"), 0o755))
-			status, tree := r.stage(name), r.stage(name+"-tree")
-			wantOnlyFiles(t, r.mounted(name), c.want)
+			n := n.in(t)
+			n.layArchive(name, ".tar", tarText(t, c.members...))
+			layFiles(t, n.source(name+"-tree"), c.want)
+			succeed(t, os.MkdirAll(n.source(name+"-tree"), 0o755))
+			status, tree := n.stage(name), n.stage(name+"-tree")
+			wantOnlyFiles(t, n.mounted(name), c.want)
 			wantSame(t, "digest", status.Digest, tree.Digest)
 			wantSame(t, "local bytes", status.LocalBytes, status.Bytes)
 		})
 	}
-	a, errA := os.Stat(r.mounted("relinked", "a"))
-	c, errC := os.Stat(r.mounted("relinked", "c"))
+	a, errA := os.Stat(n.mounted("relinked", "a"))
+	c, errC := os.Stat(n.mounted("relinked", "c"))
 	succeed(t, errA, errC)
 	wantSame(t, "a hard link is the same file", os.SameFile(a, c), true)
 }
@@ -185,7 +185,7 @@ func TestArchiveNestedTarsAreExpandedOnRequest(t *testing.T) {
 
 func TestArchiveThatIsInvalidIsNeverReady(t *testing.T) {
 	t.Parallel()
-	r := newStageRig(t, unsealedConfig)
+	n := startNode(t, unsealedConfig)
 	plain := testenv.TempDir(t)
 	layFiles(t, plain, map[string]string{"a": noise(1, 50_000), "b": noise(2, 50_000)})
 	whole := tarText(t, tarMember{name: "a", text: "1"}, tarMember{name: "b", text: noise(1, 5000)})
@@ -202,41 +202,41 @@ func TestArchiveThatIsInvalidIsNeverReady(t *testing.T) {
 		{"huge", ".tar", "", `truncate -s 100G huge && tar -Scf "$0" huge && rm huge`, "limit"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			r := r.in(t)
-			if r.layArchive(c.name, c.extension, c.content); c.line != "" {
-				succeed(t, os.Remove(r.archivePath(c.name, c.extension)))
-				packWith(t, c.line, plain, r.archivePath(c.name, c.extension))
+			n := n.in(t)
+			if n.layArchive(c.name, c.extension, c.content); c.line != "" {
+				succeed(t, os.Remove(n.archivePath(c.name, c.extension)))
+				packWith(t, c.line, plain, n.archivePath(c.name, c.extension))
 			}
-			r.run("stage", c.name+"@v1").Want(t, 1, c.phrase, r.nas.Path("data", c.name, "v1"+c.extension))
-			wantSame(t, "state", r.status(c.name).State, api.Failed)
-			if entries, err := os.ReadDir(r.mounted(c.name)); err == nil {
+			n.Run("stage", c.name+"@v1").Want(t, 1, c.phrase, n.nas.Path("sets", c.name, "v1"+c.extension))
+			wantSame(t, "state", n.status(c.name).State, api.Failed)
+			if entries, err := os.ReadDir(n.mounted(c.name)); err == nil {
 				t.Errorf("a reader is shown %d entries, and no error", len(entries))
 			}
 		})
 	}
 	wantOnlyFiles(t, plain, map[string]string{"a": noise(1, 50_000), "b": noise(2, 50_000)})
-	r.layArchive("cut", ".tar", whole)
-	wantSame(t, "state once it is copied whole", r.stage("cut").State, api.Ready)
+	n.layArchive("cut", ".tar", whole)
+	wantSame(t, "state once it is copied whole", n.stage("cut").State, api.Ready)
 }
 
 // A later member can replace an earlier one, so a reader waits for the archive's end.
 func TestArchiveReaderWaitsForTheLastMember(t *testing.T) {
 	t.Parallel()
-	r := newStageRig(t, unsealedConfig)
-	r.layArchive("d", ".tar", tarText(t, tarMember{name: "a", text: "old"}, tarMember{name: "pad", text: noise(1, 20<<20)}, tarMember{name: "a", text: "new"}))
-	reached, release := r.holdReads(func(_ string, offset int64) bool { return offset > 19<<20 })
-	r.stage("d", "--no-wait")
+	n := startNode(t, unsealedConfig)
+	n.layArchive("d", ".tar", tarText(t, tarMember{name: "a", text: "old"}, tarMember{name: "pad", text: noise(1, 20<<20)}, tarMember{name: "a", text: "new"}))
+	reached, release := n.holdReads(func(_ string, offset int64) bool { return offset > 19<<20 })
+	n.stage("d", "--no-wait")
 	harness.Eventually(t, "the archive's end to be asked for", reached)
 	read := make(chan string, 1)
 	go func() {
-		data, err := os.ReadFile(r.mounted("d", "a"))
+		data, err := os.ReadFile(n.mounted("d", "a"))
 		read <- fmt.Sprint(string(data), " ", err)
 	}()
-	r.run("stage", "d@v1", "--timeout", "300ms").Want(t, 5)
+	n.Run("stage", "d@v1", "--timeout", "300ms").Want(t, 5)
 	release()
 	wantSame(t, "what the reader got", <-read, "new <nil>")
-	r.stage("d")
-	if bytes := r.nas.Counts().BytesRead; bytes > 21<<20 {
+	n.stage("d")
+	if bytes := n.nas.Counts().BytesRead; bytes > 21<<20 {
 		t.Errorf("%d bytes were read from an archive of 20 MiB", bytes)
 	}
 }
@@ -244,15 +244,15 @@ func TestArchiveReaderWaitsForTheLastMember(t *testing.T) {
 func TestArchiveTooBigForTheCacheReadsThrough(t *testing.T) {
 	t.Parallel()
 	for extension, line := range map[string]string{".tar": `tar -cf "$0" .`, ".tar.zst": `tar -c . | zstd -q >"$0"`} {
-		r, tree := newStageRig(t, unsealedConfig, "--capacity", "8MiB"), testenv.TempDir(t)
+		n, tree := startNode(t, unsealedConfig, "--capacity", "8MiB"), testenv.TempDir(t)
 		flat := testtree.Flat{Files: 12, Size: 1 << 20}
 		succeed(t, flat.Write(tree))
-		packWith(t, line, tree, r.archivePath("d", extension))
-		r.run("stage", "d@v1").Want(t, 4, "does not fit")
-		status := r.stage("d", "--partial")
+		packWith(t, line, tree, n.archivePath("d", extension))
+		n.Run("stage", "d@v1").Want(t, 4, "does not fit")
+		status := n.stage("d", "--partial")
 		wantSame(t, "state", status.State, api.Partial)
 		wantSame(t, "bytes", status.Bytes, flat.Bytes())
-		succeed(t, flat.CheckFile(r.mounted("d"), 0), flat.CheckAll(r.mounted("d")))
+		succeed(t, flat.CheckFile(n.mounted("d"), 0), flat.CheckAll(n.mounted("d")))
 	}
 }
 
@@ -270,43 +270,43 @@ func flipByteIn(t *testing.T, path string, offset int64) {
 
 func TestArchiveRepairsADamagedCache(t *testing.T) {
 	t.Parallel()
-	r, tree := newStageRig(t, unsealedConfig), testenv.TempDir(t)
+	n, tree := startNode(t, unsealedConfig), testenv.TempDir(t)
 	flat := testtree.Flat{Files: 5, Size: 40_000}
 	succeed(t, flat.Write(tree))
 	for _, c := range [][3]string{{"read-tar", ".tar", ""}, {"read-gz", ".tar.gz", "z"}, {"verify-gz", ".tar.gz", "z"}} {
-		packWith(t, `tar -c`+c[2]+`f "$0" .`, tree, r.archivePath(c[0], c[1]))
-		r.stage(c[0])
+		packWith(t, `tar -c`+c[2]+`f "$0" .`, tree, n.archivePath(c[0], c[1]))
+		n.stage(c[0])
 	}
-	segments, err := fs.Glob(os.DirFS(r.CacheDir), "gen/*/seg-*")
+	segments, err := fs.Glob(os.DirFS(n.CacheDir), "gen/*/seg-*")
 	succeed(t, err)
 	for _, segment := range segments {
-		flipByteIn(t, filepath.Join(r.CacheDir, segment), 100)
+		flipByteIn(t, filepath.Join(n.CacheDir, segment), 100)
 	}
-	succeed(t, flat.CheckAll(r.mounted("read-tar")), flat.CheckAll(r.mounted("read-gz")))
-	if damaged := r.Metric("stagefs_damaged_reads_total"); damaged < 2 {
+	succeed(t, flat.CheckAll(n.mounted("read-tar")), flat.CheckAll(n.mounted("read-gz")))
+	if damaged := n.Metric("stagefs_damaged_reads_total"); damaged < 2 {
 		t.Errorf("%v reads met the damage", damaged)
 	}
-	repaired := harness.JSON[api.Verified](t, r.run("verify", "verify-gz@v1", "--repair", "--json").Want(t, 0))
+	repaired := harness.JSON[api.Verified](t, n.Run("verify", "verify-gz@v1", "--repair", "--json").Want(t, 0))
 	if repaired.Repaired == 0 {
 		t.Errorf("nothing was repaired: %+v", repaired)
 	}
 	for _, name := range []string{"read-tar", "read-gz", "verify-gz"} {
-		r.stage(name)
-		r.run("verify", name+"@v1").Want(t, 0)
+		n.stage(name)
+		n.Run("verify", name+"@v1").Want(t, 0)
 	}
 }
 
 func TestArchiveAccessFollowsTheFile(t *testing.T) {
 	t.Parallel()
 	testenv.NeedRoot(t)
-	r := newStageRig(t, "")
-	r.layArchive("d", ".tar", tarText(t, tarMember{name: "a", text: "1"}))
-	succeed(t, os.Chown(r.archivePath("d", ".tar"), 4101, 4200), os.Chmod(r.archivePath("d", ".tar"), 0o640))
+	n := startNode(t, "")
+	n.layArchive("d", ".tar", tarText(t, tarMember{name: "a", text: "1"}))
+	succeed(t, os.Chown(n.archivePath("d", ".tar"), 4101, 4200), os.Chmod(n.archivePath("d", ".tar"), 0o640))
 	member, outsider := harness.User{UID: 4102, GID: 4200}, harness.User{UID: 4103, GID: 4103}
-	r.RunAs(outsider, "stage", "d@v1").Want(t, 6)
-	r.RunAs(member, "stage", "d@v1").Want(t, 0)
+	n.RunAs(outsider, "stage", "d@v1").Want(t, 6)
+	n.RunAs(member, "stage", "d@v1").Want(t, 0)
 	cat := func(user harness.User) harness.Result {
-		return harness.Run(t, harness.Command{Program: "cat", Args: []string{r.mounted("d", "a")}, User: &user})
+		return harness.Run(t, harness.Command{Program: "cat", Args: []string{n.mounted("d", "a")}, User: &user})
 	}
 	wantSame(t, "content", cat(member).Want(t, 0).Stdout, "1")
 	cat(outsider).Want(t, 1)

@@ -6,8 +6,8 @@ import "testing"
 
 func TestSlowCrashOfEachNASRequest(t *testing.T) {
 	t.Parallel()
-	d := startDrill(t, "warm = false\n")
-	d.sweep(1, d.failRequest)
+	n := startRootNode(t, "warm = false\n")
+	n.sweep(1, n.failRequest)
 }
 
 func TestSlowCrashOfPowerAtEachStep(t *testing.T) {

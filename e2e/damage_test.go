@@ -17,10 +17,10 @@ import (
 	"stagefs/internal/testkit/testtree"
 )
 
-func (d *drill) inodes(root string) map[string]uint64 {
-	d.t.Helper()
+func (n *node) inodes(root string) map[string]uint64 {
+	n.t.Helper()
 	inodes := map[string]uint64{}
-	d.must(filepath.WalkDir(root, func(path string, _ fs.DirEntry, err error) error {
+	n.must(filepath.WalkDir(root, func(path string, _ fs.DirEntry, err error) error {
 		var st syscall.Stat_t
 		err = errors.Join(err, syscall.Lstat(path, &st))
 		inodes[path] = st.Ino
@@ -48,21 +48,21 @@ func cutFile(path string) error { return os.Truncate(path, 100) }
 
 func TestDamagedIndexIsRebuiltWithoutTheNAS(t *testing.T) {
 	t.Parallel()
-	d := startDrill(t, "warm = false\n")
-	small, large := d.ready("small", drillSmall), d.ready("large", drillLarge)
-	d.OK("pin", "small@v1")
-	d.must(d.stage(t.Context(), "large", api.StageRequest{Lease: "job", TTLSeconds: 3600}))
-	inodes := []map[string]uint64{d.inodes(small), d.inodes(large)}
-	d.nas.Unmount()
+	n := startRootNode(t, "warm = false\n")
+	small, large := n.ready("small", smallFiles), n.ready("large", largeFiles)
+	n.OK("pin", "small@v1")
+	n.must(n.tryStage(t.Context(), "large", api.StageRequest{Lease: "job", TTLSeconds: 3600}))
+	inodes := []map[string]uint64{n.inodes(small), n.inodes(large)}
+	n.nas.Unmount()
 
 	each := func(pattern string, harm func(string) error) func() {
 		return func() {
-			paths, _ := filepath.Glob(filepath.Join(d.CacheDir, pattern))
+			paths, _ := filepath.Glob(filepath.Join(n.CacheDir, pattern))
 			if len(paths) == 0 {
 				t.Fatalf("the cache has no %s", pattern)
 			}
 			for _, path := range paths {
-				d.must(harm(path))
+				n.must(harm(path))
 			}
 		}
 	}
@@ -81,163 +81,163 @@ func TestDamagedIndexIsRebuiltWithoutTheNAS(t *testing.T) {
 	} {
 		t.Log(c.name)
 		if c.live {
-			packed, shard := d.open(filepath.Join(small, drillSmall.Path(3))), d.open(filepath.Join(large, drillLarge.Path(1)))
-			d.waitSuccessor(d.whileUnserved(c.harm))
-			d.must(errors.Join(checkColdFile(packed, drillSmall, 3), checkColdFile(shard, drillLarge, 1), packed.Close(), shard.Close()))
+			packed, shard := n.open(filepath.Join(small, smallFiles.Path(3))), n.open(filepath.Join(large, largeFiles.Path(1)))
+			n.waitSuccessor(n.whileUnserved(c.harm))
+			n.must(errors.Join(checkColdFile(packed, smallFiles, 3), checkColdFile(shard, largeFiles, 1), packed.Close(), shard.Close()))
 		} else {
-			d.Stop()
+			n.Stop()
 			c.harm()
-			d.Start()
+			n.Start()
 		}
-		d.must(errors.Join(checkColdTree(small, drillSmall), checkColdTree(large, drillLarge)))
-		if !d.wantState("small", api.Ready).Pinned {
+		n.must(errors.Join(checkColdTree(small, smallFiles), checkColdTree(large, largeFiles)))
+		if !n.wantState(api.Ready, "small@v1").Pinned {
 			t.Error("the pin is lost")
 		}
-		if leases := d.wantState("large", api.Ready).Leases; len(leases) != 1 || leases[0].ID != "job" {
+		if leases := n.wantState(api.Ready, "large@v1").Leases; len(leases) != 1 || leases[0].ID != "job" {
 			t.Errorf("the leases are %+v, want the one called job", leases)
 		}
-		if !maps.Equal(inodes[0], d.inodes(small)) || !maps.Equal(inodes[1], d.inodes(large)) {
+		if !maps.Equal(inodes[0], n.inodes(small)) || !maps.Equal(inodes[1], n.inodes(large)) {
 			t.Error("inode numbers have changed")
 		}
 	}
-	if _, err := os.Stat(filepath.Join(d.CacheDir, "index.damaged")); err != nil {
+	if _, err := os.Stat(filepath.Join(n.CacheDir, "index.damaged")); err != nil {
 		t.Errorf("no damaged index was set aside: %v", err)
 	}
 }
 
 // readyWithData stages a dataset, and returns its files in the cache.
-func (d *drill) readyWithData(dataset string, files testtree.Flat) []string {
-	d.t.Helper()
-	before := d.dataFiles()
-	d.ready(dataset, files)
-	added := slices.DeleteFunc(d.dataFiles(), func(path string) bool { return slices.Contains(before, path) })
+func (n *node) readyWithData(dataset string, files testtree.Flat) []string {
+	n.t.Helper()
+	before := n.dataFiles()
+	n.ready(dataset, files)
+	added := slices.DeleteFunc(n.dataFiles(), func(path string) bool { return slices.Contains(before, path) })
 	if len(added) == 0 {
-		d.t.Fatalf("staging %s added no file to the cache", dataset)
+		n.t.Fatalf("staging %s added no file to the cache", dataset)
 	}
 	return added
 }
 
 func TestDamagedDataIsRefetchedOrRefused(t *testing.T) {
 	t.Parallel()
-	d := startDrill(t, "warm = false\npassthrough = false\n")
+	n := startRootNode(t, "warm = false\npassthrough = false\n")
 	shard := testtree.Flat{Files: 1, Size: 2<<20 + 77, Seed: 7}
-	kinds := map[string]testtree.Flat{"packed": drillSmall, "large": shard}
+	kinds := map[string]testtree.Flat{"packed": smallFiles, "large": shard}
 	harms := map[string]func(string) error{"spoilt": spoilFile, "cut": cutFile, "missing": os.Remove}
 	data := map[string][]string{}
 	for kind, files := range kinds {
 		for _, story := range []string{"spoilt-same", "cut-same", "missing-same", "spoilt-changed", "missing-changed", "spoilt-gone"} {
-			data[kind+"-"+story] = d.readyWithData(kind+"-"+story, files)
+			data[kind+"-"+story] = n.readyWithData(kind+"-"+story, files)
 		}
 	}
-	d.Stop()
+	n.Stop()
 	for dataset, paths := range data {
 		words := strings.Split(dataset, "-")
 		for _, path := range paths {
-			d.must(harms[words[1]](path))
+			n.must(harms[words[1]](path))
 		}
-		first := d.origin(dataset, kinds[words[0]].Path(0))
+		first := n.source(dataset, kinds[words[0]].Path(0))
 		switch words[2] {
 		case "changed": // with its size and time kept, so that only the checksum can tell
 			info, err := os.Stat(first)
-			d.must(err)
-			d.must(errors.Join(os.WriteFile(first, bytes.Repeat([]byte{'x'}, int(info.Size())), 0), os.Chtimes(first, info.ModTime(), info.ModTime())))
+			n.must(err)
+			n.must(errors.Join(os.WriteFile(first, bytes.Repeat([]byte{'x'}, int(info.Size())), 0), os.Chtimes(first, info.ModTime(), info.ModTime())))
 		case "gone":
-			d.must(os.Remove(first))
+			n.must(os.Remove(first))
 		}
 	}
-	d.Start()
+	n.Start()
 	for dataset := range data {
-		root, files := d.Path(dataset, "v1"), kinds[strings.Split(dataset, "-")[0]]
+		root, files := n.Path(dataset, "v1"), kinds[strings.Split(dataset, "-")[0]]
 		if !strings.HasSuffix(dataset, "-same") {
 			if err := checkColdPath(root, files, 0); !errors.Is(err, syscall.EIO) {
 				t.Errorf("%s: got %v, want EIO", dataset, err)
 			}
-			if state := d.Status(dataset + "@v1").State; state == api.Ready {
+			if state := n.Status(dataset + "@v1").State; state == api.Ready {
 				t.Errorf("%s is still called ready", dataset)
 			}
 			continue
 		}
-		d.must(checkColdTree(root, files))
-		d.WaitState(dataset+"@v1", api.Ready)
-		d.OK("verify", dataset+"@v1")
+		n.must(checkColdTree(root, files))
+		n.WaitState(dataset+"@v1", api.Ready)
+		n.OK("verify", dataset+"@v1")
 	}
-	if d.Metric("stagefs_damaged_reads_total") == 0 || !strings.Contains(d.Log(), "a reader got EIO") {
+	if n.Metric("stagefs_damaged_reads_total") == 0 || !strings.Contains(n.Log(), "a reader got EIO") {
 		t.Error("the damage is not both counted and logged")
 	}
 }
 
 func TestDamagedPassthroughFiles(t *testing.T) {
 	t.Parallel()
-	d := startDrill(t, "warm = false\n")
-	d.needPassthrough()
-	paths, root := d.readyWithData("shards", drillLarge), d.Path("shards", "v1")
+	n := startRootNode(t, "warm = false\n")
+	n.needPassthrough()
+	paths, root := n.readyWithData("shards", largeFiles), n.Path("shards", "v1")
 
-	d.must(spoilFile(paths[0]))
-	if got := harness.JSON[api.Verified](t, d.Run("verify", "shards@v1", "--json").Want(t, 9)); got.Bad != 1 {
+	n.must(spoilFile(paths[0]))
+	if got := harness.JSON[api.Verified](t, n.Run("verify", "shards@v1", "--json").Want(t, 9)); got.Bad != 1 {
 		t.Errorf("verify found %+v, want one bad file", got)
 	}
-	d.must(spoilFile(paths[1]))
-	d.OK("verify", "shards@v1", "--repair")
-	d.OK("verify", "shards@v1")
-	d.must(checkColdTree(root, drillLarge))
+	n.must(spoilFile(paths[1]))
+	n.OK("verify", "shards@v1", "--repair")
+	n.OK("verify", "shards@v1")
+	n.must(checkColdTree(root, largeFiles))
 
 	// A file that is missing or short is noticed when it is opened, even if the daemon still has it open from a check.
 	for _, harm := range []func(string) error{os.Remove, cutFile} {
-		d.WaitState("shards@v1", api.Ready)
-		d.OK("verify", "shards@v1")
-		d.waitMetric(0, "stagefs_open_handles")
-		d.must(harm(paths[0]))
-		d.must(checkColdTree(root, drillLarge))
-		d.WaitState("shards@v1", api.Ready)
-		d.must(checkColdTree(root, drillLarge))
+		n.WaitState("shards@v1", api.Ready)
+		n.OK("verify", "shards@v1")
+		n.waitMetric(0, "stagefs_open_handles")
+		n.must(harm(paths[0]))
+		n.must(checkColdTree(root, largeFiles))
+		n.WaitState("shards@v1", api.Ready)
+		n.must(checkColdTree(root, largeFiles))
 	}
 
 	// The scrub needs no reader and no command.
 	want, err := os.ReadFile(paths[0])
-	d.must(errors.Join(err, spoilFile(paths[0])))
-	d.Reload(d.Config + "scrub_after = \"1s\"\nscrub_rate = \"1GiB/s\"\n")
+	n.must(errors.Join(err, spoilFile(paths[0])))
+	n.Reload(n.Config + "scrub_after = \"1s\"\nscrub_rate = \"1GiB/s\"\n")
 	harness.Eventually(t, "the scrub to repair the file", func() bool {
 		got, _ := os.ReadFile(paths[0])
 		return bytes.Equal(got, want)
 	})
-	d.must(checkColdTree(root, drillLarge))
+	n.must(checkColdTree(root, largeFiles))
 }
 
 func TestDamagedSplitIsMendedAndStaysASplit(t *testing.T) {
 	t.Parallel()
-	d := startDrill(t, "warm = false\n")
-	root := d.offer("shards", drillLarge)
-	d.Stage("shards@v1", "--include", drillLarge.Path(0))
-	path := d.dataFiles()[0]
+	n := startRootNode(t, "warm = false\n")
+	root := n.offer("shards", largeFiles)
+	n.Stage("shards@v1", "--include", largeFiles.Path(0))
+	path := n.dataFiles()[0]
 	want, err := os.ReadFile(path)
-	d.must(err)
+	n.must(err)
 	mended := func() bool {
 		got, _ := os.ReadFile(path)
-		marks, _ := filepath.Glob(d.CacheDir + "/gen/*/damaged")
+		marks, _ := filepath.Glob(n.CacheDir + "/gen/*/damaged")
 		return bytes.Equal(got, want) && len(marks) == 0
 	}
-	d.must(errors.Join(cutFile(path), checkColdPath(root, drillLarge, 0)))
+	n.must(errors.Join(cutFile(path), checkColdPath(root, largeFiles, 0)))
 	harness.Eventually(t, "damage that was seen to be mended", mended)
-	d.must(spoilFile(path))
-	d.Reload(d.Config + "scrub_after = \"1s\"\nscrub_rate = \"1GiB/s\"\n")
+	n.must(spoilFile(path))
+	n.Reload(n.Config + "scrub_after = \"1s\"\nscrub_rate = \"1GiB/s\"\n")
 	harness.Eventually(t, "the scrub to mend it", mended)
-	wantSame(t, "local bytes", d.wantState("shards", api.Partial).LocalBytes, drillLarge.Size)
-	d.must(checkColdPath(root, drillLarge, 0))
+	wantSame(t, "local bytes", n.wantState(api.Partial, "shards@v1").LocalBytes, largeFiles.Size)
+	n.must(checkColdPath(root, largeFiles, 0))
 }
 
 func TestDamagedManifestIsWrittenAgain(t *testing.T) {
 	t.Parallel()
-	d := startDrill(t, "warm = false\n")
-	root := d.ready("data", drillSmall)
-	digest := d.Status("data@v1").Digest
+	n := startRootNode(t, "warm = false\n")
+	root := n.ready("data", smallFiles)
+	digest := n.Status("data@v1").Digest
 	for _, harm := range []func(string) error{cutFile, os.Remove} {
-		d.Stop()
-		paths, _ := filepath.Glob(d.CacheDir + "/gen/*/manifest")
-		d.must(harm(paths[0]))
-		d.nas.Reset()
-		d.Start()
-		wantSame(t, "digest", d.WaitState("data@v1", api.Ready).Digest, digest)
-		d.must(checkColdTree(root, drillSmall))
-		wantBytesRead(t, d.nas, 0)
+		n.Stop()
+		paths, _ := filepath.Glob(n.CacheDir + "/gen/*/manifest")
+		n.must(harm(paths[0]))
+		n.nas.Reset()
+		n.Start()
+		wantSame(t, "digest", n.WaitState("data@v1", api.Ready).Digest, digest)
+		n.must(checkColdTree(root, smallFiles))
+		wantBytesRead(t, n.nas, 0)
 	}
 }

@@ -47,58 +47,58 @@ func TestDiskFilledBySomeoneElse(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			disk := harness.NewDisk(t, 128<<20, "-N", "512")
-			d := newDrill(t, harness.Options{Config: "warm = false\n", CacheDir: disk.Dir + "/cache"})
-			d.Start()
+			n := newRootNode(t, harness.Options{Config: "warm = false\n", CacheDir: disk.Dir + "/cache"})
+			n.Start()
 			junk := filepath.Join(disk.Dir, "junk")
-			d.must(os.Mkdir(junk, 0o755))
+			n.must(os.Mkdir(junk, 0o755))
 			fill := func() {
 				if err := filler(junk); !errors.Is(err, unix.ENOSPC) {
-					d.must(err)
+					n.must(err)
 				}
 			}
-			pinned, spare := d.ready("pinned", drillSmall), d.ready("spare", drillLarge)
-			d.OK("pin", "pinned@v1")
-			small, large := d.offer("small", drillSmall), d.offer("large", drillLarge)
+			pinned, spare := n.ready("pinned", smallFiles), n.ready("spare", largeFiles)
+			n.OK("pin", "pinned@v1")
+			small, large := n.offer("small", smallFiles), n.offer("large", largeFiles)
 			readAll := func() {
 				t.Helper()
-				d.must(d.await("a reader", drillGo(func() error {
-					return errors.Join(checkColdTree(pinned, drillSmall), checkColdTree(spare, drillLarge),
-						checkColdTree(small, drillSmall), checkColdTree(large, drillLarge))
+				n.must(n.await("a reader", inBackground(func() error {
+					return errors.Join(checkColdTree(pinned, smallFiles), checkColdTree(spare, largeFiles),
+						checkColdTree(small, smallFiles), checkColdTree(large, largeFiles))
 				})))
 			}
 
 			fill()
-			harness.Eventually(t, "what may go to be evicted", func() bool { return d.Metric("stagefs_evictions_total") > 0 })
+			harness.Eventually(t, "what may go to be evicted", func() bool { return n.Metric("stagefs_evictions_total") > 0 })
 			harness.Eventually(t, "the full disk to be reported", func() bool {
 				fill()
-				return d.Metric("stagefs_cache_disk_full") == 1 && len(d.Info().Problems) > 0
+				return n.Metric("stagefs_cache_disk_full") == 1 && len(n.Info().Problems) > 0
 			})
 			readAll()
 			fill()
-			d.Run("stage", "large@v1").Want(t, 4, map[string]string{"blocks": " free, ", "inodes": "too few free inodes"}[name])
-			d.wantState("pinned", api.Ready)
-			d.wantHTTP("/healthz", http.StatusOK)
-			d.waitMetric(0, "stagefs_takeovers")
+			n.Run("stage", "large@v1").Want(t, 4, map[string]string{"blocks": " free, ", "inodes": "too few free inodes"}[name])
+			n.wantState(api.Ready, "pinned@v1")
+			n.wantHTTP("/healthz", http.StatusOK)
+			n.waitMetric(0, "stagefs_takeovers")
 
-			d.waitSuccessor(d.whileUnserved(fill))
+			n.waitSuccessor(n.whileUnserved(fill))
 			readAll()
-			d.Stop()
+			n.Stop()
 			fill()
-			d.Start()
+			n.Start()
 			readAll()
-			if !d.wantState("pinned", api.Ready).Pinned {
+			if !n.wantState(api.Ready, "pinned@v1").Pinned {
 				t.Error("the pin is lost")
 			}
 
-			d.must(os.RemoveAll(junk))
-			d.waitMetric(0, "stagefs_cache_disk_full")
-			d.Stage("large@v1")
-			d.Stage("small@v1")
-			d.waitMetric(0, "stagefs_takeovers")
-			d.Restart()
-			d.nas.Unmount()
-			d.must(errors.Join(checkColdTree(pinned, drillSmall), checkColdTree(small, drillSmall), checkColdTree(large, drillLarge)))
-			if strings.Contains(d.Log(), "SIGBUS") {
+			n.must(os.RemoveAll(junk))
+			n.waitMetric(0, "stagefs_cache_disk_full")
+			n.Stage("large@v1")
+			n.Stage("small@v1")
+			n.waitMetric(0, "stagefs_takeovers")
+			n.Restart()
+			n.nas.Unmount()
+			n.must(errors.Join(checkColdTree(pinned, smallFiles), checkColdTree(small, smallFiles), checkColdTree(large, largeFiles)))
+			if strings.Contains(n.Log(), "SIGBUS") {
 				t.Error("a process died of SIGBUS")
 			}
 		})
@@ -108,22 +108,22 @@ func TestDiskFilledBySomeoneElse(t *testing.T) {
 func TestDiskThatFailsOutright(t *testing.T) {
 	t.Parallel()
 	disk := harness.NewDisk(t, 128<<20)
-	d := newDrill(t, harness.Options{Config: "warm = false\nmiss_timeout = \"1s\"\n", CacheDir: disk.Dir + "/cache"})
-	d.Start()
-	small, large := d.ready("small", drillSmall), d.ready("large", drillLarge)
-	d.offer("next", drillSmall)
-	d.wantHTTP("/healthz", http.StatusOK)
+	n := newRootNode(t, harness.Options{Config: "warm = false\nmiss_timeout = \"1s\"\n", CacheDir: disk.Dir + "/cache"})
+	n.Start()
+	small, large := n.ready("small", smallFiles), n.ready("large", largeFiles)
+	n.offer("next", smallFiles)
+	n.wantHTTP("/healthz", http.StatusOK)
 
 	disk.PowerCut()
-	d.wantHTTP("/healthz", http.StatusServiceUnavailable)
-	d.waitMetric(1, "stagefs_cache_disk_failed")
-	if len(d.Info().Problems) == 0 {
+	n.wantHTTP("/healthz", http.StatusServiceUnavailable)
+	n.waitMetric(1, "stagefs_cache_disk_failed")
+	if len(n.Info().Problems) == 0 {
 		t.Error("the daemon reports no problem")
 	}
 	read := func() []error {
 		return []error{
-			d.await("a reader", drillGo(func() error { return checkColdPath(small, drillSmall, 0) })),
-			d.await("a reader", drillGo(func() error { return checkColdPath(large, drillLarge, 0) })),
+			n.await("a reader", inBackground(func() error { return checkColdPath(small, smallFiles, 0) })),
+			n.await("a reader", inBackground(func() error { return checkColdPath(large, largeFiles, 0) })),
 		}
 	}
 	for _, err := range read() {
@@ -131,14 +131,14 @@ func TestDiskThatFailsOutright(t *testing.T) {
 			t.Errorf("a reader got %v, want the right bytes or EIO", err)
 		}
 	}
-	if r := d.Run("stage", "next@v1", "--timeout", "20s"); r.Code == 0 || r.Code == 5 || r.Code == 7 {
+	if r := n.Run("stage", "next@v1", "--timeout", "20s"); r.Code == 0 || r.Code == 5 || r.Code == 7 {
 		t.Errorf("want staging onto a failed disk to be refused: %v", r)
 	}
-	d.nas.Unmount()
-	if err := d.await("a reader", drillGo(func() error { return checkColdPath(small, drillSmall, 9) })); !errors.Is(err, syscall.EIO) {
+	n.nas.Unmount()
+	if err := n.await("a reader", inBackground(func() error { return checkColdPath(small, smallFiles, 9) })); !errors.Is(err, syscall.EIO) {
 		t.Errorf("with neither disk nor NAS a reader got %v, want EIO", err)
 	}
-	d.OK("status")
-	d.waitMetric(0, "stagefs_takeovers")
-	d.Stop()
+	n.OK("status")
+	n.waitMetric(0, "stagefs_takeovers")
+	n.Stop()
 }

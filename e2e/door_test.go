@@ -28,21 +28,21 @@ func TestGatesHoldWithAndWithoutADoor(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			d := newDrill(t, harness.Options{Wrapper: c.wrapper})
-			d.Start()
+			n := newRootNode(t, harness.Options{Wrapper: c.wrapper})
+			n.Start()
 			files := testtree.Flat{Files: 4, Size: 100}
-			root := d.offer("data", files)
-			d.must(os.WriteFile(d.origin("data", ".stagefs"), []byte("the user's"), 0o644))
-			d.Stage("data@v1")
-			d.wantSealed("data", true)
+			root := n.offer("data", files)
+			n.must(os.WriteFile(n.source("data", ".stagefs"), []byte("the user's"), 0o644))
+			n.Stage("data@v1")
+			n.wantSealed("data", true)
 			table, err := os.ReadFile("/proc/self/mountinfo")
-			d.must(err)
-			for _, point := range []string{d.Mount, root} {
+			n.must(err)
+			for _, point := range []string{n.Mount, root} {
 				if !strings.Contains(string(table), " "+c.root+" "+point+" ro,nosuid,nodev,noatime") {
 					t.Errorf("want %s mounted read-only at %s:\n%s", c.root, point, table)
 				}
 			}
-			d.Replace(syscall.SIGKILL)
+			n.Replace(syscall.SIGKILL)
 			if data, err := os.ReadFile(filepath.Join(root, ".stagefs")); string(data) != "the user's" {
 				t.Errorf("a file with the door's name has %q (%v)", data, err)
 			}
@@ -50,8 +50,8 @@ func TestGatesHoldWithAndWithoutADoor(t *testing.T) {
 			if seen := labTry(labStranger, "stat", file); seen != "100 bytes" {
 				t.Errorf("a user whom the NAS admits sees %q", seen)
 			}
-			d.must(os.Chmod(d.origin("data"), 0o700))
-			d.Run("recheck").Want(t, 0)
+			n.must(os.Chmod(n.source("data"), 0o700))
+			n.Run("recheck").Want(t, 0)
 			if seen := labTry(labStranger, "read", file); seen != labRefused {
 				t.Errorf("after a revocation the user reads %q", seen)
 			}

@@ -23,9 +23,9 @@ import (
 func TestLimitsAreRefused(t *testing.T) {
 	t.Parallel()
 	plain := testenv.TempDir(t)
-	d := newDrill(t, harness.Options{Roots: []string{plain}})
-	d.Start()
-	root := d.ready("data", drillSmall)
+	n := newRootNode(t, harness.Options{Roots: []string{plain}})
+	n.Start()
+	root := n.ready("data", smallFiles)
 	refused := func(err error, phrase string, classes ...fault.Class) {
 		t.Helper()
 		if !slices.Contains(classes, fault.Of(err)) || !strings.Contains(err.Error(), phrase) {
@@ -33,9 +33,9 @@ func TestLimitsAreRefused(t *testing.T) {
 		}
 	}
 
-	_, err := d.Client.Status(t.Context(), api.RefRequest{Ref: text.Raw(strings.Repeat("x", 1<<20))})
+	_, err := n.Client.Status(t.Context(), api.RefRequest{Ref: text.Raw(strings.Repeat("x", 1<<20))})
 	refused(err, "request", fault.Usage, fault.NoSpace)
-	_, err = d.Client.Stage(t.Context(), api.StageRequest{Refs: slices.Repeat([]text.Raw{"data@v1"}, 257)}, nil)
+	_, err = n.Client.Stage(t.Context(), api.StageRequest{Refs: slices.Repeat([]text.Raw{"data@v1"}, 257)}, nil)
 	refused(err, "256", fault.Usage, fault.NoSpace)
 
 	// Deep trees work for as long as their paths are legal.
@@ -48,39 +48,39 @@ func TestLimitsAreRefused(t *testing.T) {
 			}
 			_ = unix.Close(parent)
 		}
-		d.must(errors.Join(err, unix.Close(dir)))
+		n.must(errors.Join(err, unix.Close(dir)))
 	}
 	nest("deep", 200)
 	nest("endless", 600)
-	d.must(testtree.Compare(plain+"/deep", d.Stage(plain+"/deep"), testtree.SkipRoot))
-	_, err = d.Client.Stage(t.Context(), api.StageRequest{Refs: []text.Raw{text.Raw(plain + "/endless")}}, nil)
+	n.must(testtree.Compare(plain+"/deep", n.Stage(plain+"/deep"), testtree.SkipRoot))
+	_, err = n.Client.Stage(t.Context(), api.StageRequest{Refs: []text.Raw{text.Raw(plain + "/endless")}}, nil)
 	refused(err, "long", fault.Other, fault.Usage, fault.NoSpace)
-	d.must(os.RemoveAll(plain + "/endless"))
+	n.must(os.RemoveAll(plain + "/endless"))
 
 	var idle []net.Conn
 	for range 1100 {
-		d.until(func() error { // the backlog may be full for a moment
-			conn, err := net.Dial("unix", d.Socket)
+		n.until(func() error { // the backlog may be full for a moment
+			conn, err := net.Dial("unix", n.Socket)
 			if err == nil {
 				idle = append(idle, conn)
 			}
 			return err
 		})
 	}
-	_, err = d.Client.Info(t.Context())
+	_, err = n.Client.Info(t.Context())
 	refused(err, "too many connections", fault.NoSpace)
-	d.must(checkColdTree(root, drillSmall))
+	n.must(checkColdTree(root, smallFiles))
 	for _, conn := range idle {
 		_ = conn.Close()
 	}
-	d.until(func() error { _, err := d.Client.Info(t.Context()); return err })
-	d.waitMetric(0, "stagefs_takeovers")
+	n.until(func() error { _, err := n.Client.Info(t.Context()); return err })
+	n.waitMetric(0, "stagefs_takeovers")
 }
 
 func TestLimitsChangeAtRunTime(t *testing.T) {
 	t.Parallel()
-	d := startDrill(t, "warm = false\n")
-	source := string(d.Info().Sources[0].Name)
+	n := startRootNode(t, "warm = false\n")
+	source := string(n.Info().Sources[0].Name)
 	files := testtree.Flat{Files: 160, Size: 10_000, Seed: 8}
 	for dataset, c := range map[string]struct {
 		flags, scope []string
@@ -92,9 +92,9 @@ func TestLimitsChangeAtRunTime(t *testing.T) {
 		"node-requests":   {[]string{"--request-limit", "200"}, nil, api.Limits{RequestsPerSecond: 200}, 100},
 		"source-requests": {[]string{"--request-limit", "200"}, []string{"--source", source}, api.Limits{RequestsPerSecond: 200}, 100},
 	} {
-		d.offer(dataset, files)
-		d.OK(slices.Concat([]string{"limit"}, c.flags, c.scope)...)
-		info := d.Info()
+		n.offer(dataset, files)
+		n.OK(slices.Concat([]string{"limit"}, c.flags, c.scope)...)
+		info := n.Info()
 		got := info.Limits
 		if c.scope != nil {
 			got = info.Sources[0].Limits
@@ -103,32 +103,32 @@ func TestLimitsChangeAtRunTime(t *testing.T) {
 			t.Errorf("%s: the limits are %+v, want %+v", dataset, got, c.want)
 		}
 		began := time.Now()
-		d.must(d.stage(t.Context(), dataset, api.StageRequest{NoWait: true}))
-		harness.Eventually(t, "staging to begin", func() bool { return d.nas.Opens(dataset) > 0 })
+		n.must(n.tryStage(t.Context(), dataset, api.StageRequest{NoWait: true}))
+		harness.Eventually(t, "staging to begin", func() bool { return n.nas.Opens(dataset) > 0 })
 		time.Sleep(200 * time.Millisecond)
 		// A slow machine only makes this easier to meet.
-		if opens := float64(d.nas.Opens(dataset)); opens > 6+1.1*c.filesASecond*time.Since(began).Seconds() {
+		if opens := float64(n.nas.Opens(dataset)); opens > 6+1.1*c.filesASecond*time.Since(began).Seconds() {
 			t.Errorf("%s: %v files were fetched in %v", dataset, opens, time.Since(began))
 		}
 		// At 50 KB a second the rest would outlast the wait.
-		d.OK(slices.Concat([]string{"limit", c.flags[0], "off"}, c.scope)...)
-		d.WaitState(dataset+"@v1", api.Ready)
+		n.OK(slices.Concat([]string{"limit", c.flags[0], "off"}, c.scope)...)
+		n.WaitState(dataset+"@v1", api.Ready)
 	}
-	d.Reload(d.Config + "request_limit = 777\n")
-	harness.Eventually(t, "the reloaded limit", func() bool { return d.Info().Limits.RequestsPerSecond == 777 })
+	n.Reload(n.Config + "request_limit = 777\n")
+	harness.Eventually(t, "the reloaded limit", func() bool { return n.Info().Limits.RequestsPerSecond == 777 })
 }
 
 func TestLimitsServeMissesThenJobsThenRules(t *testing.T) {
 	t.Parallel()
-	d := newDrill(t, harness.Options{Config: drillPlain + "bwlimit = \"600KB/s\"\nsettle_time = \"0s\"\npoll_interval = \"1s\"\n[[rule]]\ndataset = \"rule\"\nversions = [\"v1\"]\n"})
+	n := newRootNode(t, harness.Options{Config: plainConfig + "bwlimit = \"600KB/s\"\nsettle_time = \"0s\"\npoll_interval = \"1s\"\n[[rule]]\ndataset = \"rule\"\nversions = [\"v1\"]\n"})
 	many, few := testtree.Flat{Files: 1200, Size: 20_000, PerDir: 100, Seed: 9}, testtree.Flat{Files: 30, Size: 20_000, Seed: 10}
-	d.offer("rule", many)
-	d.offer("job-a", few)
-	d.offer("job-b", few)
-	missed := d.offer("missed", few)
+	n.offer("rule", many)
+	n.offer("job-a", few)
+	n.offer("job-b", few)
+	missed := n.offer("missed", few)
 	var mu sync.Mutex
 	var order []string // the datasets of the NAS's reads
-	d.nas.BeforeRead(func(path string, offset int64) {
+	n.nas.BeforeRead(func(path string, offset int64) {
 		mu.Lock()
 		defer mu.Unlock()
 		if dataset, _, _ := strings.Cut(path, "/"); offset == 0 {
@@ -140,29 +140,29 @@ func TestLimitsServeMissesThenJobsThenRules(t *testing.T) {
 		defer mu.Unlock()
 		return slices.Clone(order)
 	}
-	d.Start()
+	n.Start()
 	harness.Eventually(t, "the rule's staging", func() bool { return len(reads()) > 2 })
 
 	// At least 16 prefetches wait at any time. A miss that queued behind them would see that many pass,
 	// at every try. The pace is slow enough that few pass while a busy machine carries the request.
-	d.OK("limit", "--bwlimit", "100KB/s")
+	n.OK("limit", "--bwlimit", "100KB/s")
 	passed := make([]int, 3)
 	for i := range passed {
-		file, before := d.open(missed+"/"+few.Path(i)), len(reads())
-		d.must(checkColdFile(file, few, i))
+		file, before := n.open(missed+"/"+few.Path(i)), len(reads())
+		n.must(checkColdFile(file, few, i))
 		passed[i] = slices.Index(reads()[before:], "missed")
 	}
 	if slices.Sort(passed); passed[0] < 0 || passed[0] > 8 {
 		t.Errorf("misses waited behind %v prefetches", passed)
 	}
 
-	d.OK("limit", "--bwlimit", "600KB/s")
+	n.OK("limit", "--bwlimit", "600KB/s")
 	jobs := []<-chan error{
-		drillGo(func() error { return d.stage(t.Context(), "job-a", api.StageRequest{}) }),
-		drillGo(func() error { return d.stage(t.Context(), "job-b", api.StageRequest{}) }),
+		inBackground(func() error { return n.tryStage(t.Context(), "job-a", api.StageRequest{}) }),
+		inBackground(func() error { return n.tryStage(t.Context(), "job-b", api.StageRequest{}) }),
 	}
-	d.must(errors.Join(d.await("a job", jobs[0]), d.await("a job", jobs[1])))
-	d.wantState("rule", api.Staging)
+	n.must(errors.Join(n.await("a job", jobs[0]), n.await("a job", jobs[1])))
+	n.wantState(api.Staging, "rule@v1")
 	all := reads()
 	all = all[slices.IndexFunc(all, func(dataset string) bool { return strings.HasPrefix(dataset, "job") }):]
 	counts := map[string]int{}

@@ -24,23 +24,23 @@ func checkLoader(t *testing.T, format string, modules ...string) {
 	if harness.Run(t, harness.Command{Program: debianPython, Args: append([]string{"-c", probe}, modules...)}).Code != 0 {
 		testenv.Missing(t, "%s lacks one of the modules %q", debianPython, modules)
 	}
-	d := startDrill(t, "")
+	n := startRootNode(t, "")
 	script, err := filepath.Abs("testdata/loaders.py")
-	d.must(err)
+	n.must(err)
 	run := func(action, dir string) string {
 		t.Helper()
 		return harness.Run(t, harness.Command{Program: debianPython, Args: []string{"-B", script, action, format, dir}}).Want(t, 0).Stdout
 	}
-	d.must(os.MkdirAll(d.origin(format), 0o755))
-	run("make", d.origin(format))
-	want := run("read", d.origin(format))
-	if got := run("read", d.Path(format, "v1")); got != want {
+	n.must(os.MkdirAll(n.source(format), 0o755))
+	run("make", n.source(format))
+	want := run("read", n.source(format))
+	if got := run("read", n.Path(format, "v1")); got != want {
 		t.Errorf("before staging it read %q, want %q", got, want)
 	}
-	d.Stage(format + "@v1")
-	d.nas.Unmount()
-	d.Restart() // so that nothing comes from the first run's pages
-	if got := run("read", d.Path(format, "v1")); got != want {
+	n.Stage(format + "@v1")
+	n.nas.Unmount()
+	n.Restart() // so that nothing comes from the first run's pages
+	if got := run("read", n.Path(format, "v1")); got != want {
 		t.Errorf("after staging it read %q, want %q", got, want)
 	}
 }
@@ -62,10 +62,10 @@ func TestLoadersReadFromTheMount(t *testing.T) {
 func TestLoadersBenchReadsBothSides(t *testing.T) {
 	t.Parallel()
 	const latency = 2 * time.Millisecond
-	d := startDrill(t, "")
-	d.ready("data", drillSmall)
-	d.nas.SetLatency(latency)
-	d.nas.Reset()
+	n := startRootNode(t, "")
+	n.ready("data", smallFiles)
+	n.nas.SetLatency(latency)
+	n.nas.Reset()
 	type side struct {
 		loader.Reads
 		StatsPerSecond float64 `json:"stats_per_second"`
@@ -73,25 +73,25 @@ func TestLoadersBenchReadsBothSides(t *testing.T) {
 	got := harness.JSON[struct {
 		State         api.State
 		Source, Mount side
-	}](t, d.Run("bench", "data@v1", "--workers", "4", "--batch-size", "4", "--compute", "1ms", "--epochs", "2", "--json").Want(t, 0))
+	}](t, n.Run("bench", "data@v1", "--workers", "4", "--batch-size", "4", "--compute", "1ms", "--epochs", "2", "--json").Want(t, 0))
 	for name, s := range map[string]side{"source": got.Source, "mount": got.Mount} {
-		if s.Files != 2*int64(drillSmall.Files) || s.Bytes != 2*drillSmall.Bytes() || s.Errors != 0 {
+		if s.Files != 2*int64(smallFiles.Files) || s.Bytes != 2*smallFiles.Bytes() || s.Errors != 0 {
 			t.Errorf("two epochs on the %s: %+v", name, s)
 		}
 		if s.FilesPerSecond <= 0 || s.StatsPerSecond <= 0 || s.P50Seconds > s.P95Seconds || s.P95Seconds > s.P99Seconds || s.StalledShare <= 0 || s.StalledShare >= 1 {
 			t.Errorf("the figures of the %s make no sense: %+v", name, s)
 		}
 	}
-	if read := d.nas.Counts().BytesRead; read != 2*drillSmall.Bytes() || got.Source.P50Seconds < latency.Seconds() || got.State != api.Ready {
+	if read := n.nas.Counts().BytesRead; read != 2*smallFiles.Bytes() || got.Source.P50Seconds < latency.Seconds() || got.State != api.Ready {
 		t.Errorf("the NAS served %d bytes, want those of the source's side alone: %+v", read, got)
 	}
-	table := d.OK("bench", "data@v1")
+	table := n.OK("bench", "data@v1")
 	for _, word := range []string{"source", "mount", "files/s", "stats/s", "p50", "p95", "p99", "stalled"} {
 		if !strings.Contains(strings.ToLower(table), word) {
 			t.Errorf("the table lacks %q:\n%s", word, table)
 		}
 	}
-	d.must(os.Mkdir(d.nas.BackingPath("packed"), 0o755))
-	packWith(t, `tar -cf "$0" .`, d.origin("data"), d.origin("packed")+".tar")
-	d.Run("bench", "packed@v1").Want(t, 0, "measuring the mount alone")
+	n.must(os.Mkdir(n.nas.BackingPath("packed"), 0o755))
+	packWith(t, `tar -cf "$0" .`, n.source("data"), n.source("packed")+".tar")
+	n.Run("bench", "packed@v1").Want(t, 0, "measuring the mount alone")
 }

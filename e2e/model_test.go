@@ -32,7 +32,7 @@ var (
 
 // cacheModel knows what each path may hold. Every state of a file has a serial number, from which its bytes follow.
 type cacheModel struct {
-	*shelf
+	*node
 	serial   int
 	source   map[string][][]int // by reference and file: its states so far, the present one last
 	promised map[string][]int   // by path of a ready version: the state of each file, or 0 until it is known
@@ -207,8 +207,8 @@ func (m *cacheModel) actions() map[string]func(*rapid.T) {
 	}
 }
 
-func newCacheModel(s *shelf, counts map[string]int) *cacheModel {
-	m := &cacheModel{s, 0, map[string][][]int{}, map[string][]int{}, map[string]string{}, map[[2]string]bool{}, counts}
+func newCacheModel(n *node, counts map[string]int) *cacheModel {
+	m := &cacheModel{n, 0, map[string][][]int{}, map[string][]int{}, map[string]string{}, map[[2]string]bool{}, counts}
 	for _, ref := range modelRefs {
 		for file, name := range modelFiles {
 			if ref == "set@v2" {
@@ -217,10 +217,10 @@ func newCacheModel(s *shelf, counts map[string]int) *cacheModel {
 			}
 			m.serial++
 			m.source[ref] = append(m.source[ref], []int{m.serial})
-			s.write(modelDir(ref)+name, string(modelBytes(file, m.serial)))
+			n.write(modelDir(ref)+name, string(modelBytes(file, m.serial)))
 		}
 	}
-	s.linkCopy("sets/set/v1", "sets/set/v2")
+	n.linkCopy("sets/set/v1", "sets/set/v2")
 	return m
 }
 
@@ -242,10 +242,10 @@ func TestModelOfTheCache(t *testing.T) {
 	rapid.Check(t, func(rt *rapid.T) {
 		config := fmt.Sprintf("capacity = \"%d\"\nengine = %q\nseal = %v\n",
 			modelCapacity, rapid.SampledFrom([]string{"auto", "threads"}).Draw(rt, "engine"), rapid.Bool().Draw(rt, "seal"))
-		s := newShelf(t, harness.Options{Config: config})
-		m := newCacheModel(s, counts)
-		s.Start()
-		defer s.Stop()
+		n := newMixedNode(t, harness.Options{Config: config})
+		m := newCacheModel(n, counts)
+		n.Start()
+		defer n.Stop()
 		rt.Repeat(m.actions())
 	})
 	if t.Log(counts); counts["reads"] == 0 {

@@ -16,12 +16,12 @@ import (
 
 func TestMountStopsOnSignalsAndClearsADeadMount(t *testing.T) {
 	t.Parallel()
-	r := newStageRig(t, "")
+	n := startNode(t, "")
 	files := map[string]string{"a": "1"}
-	layFiles(t, r.source("d"), files)
-	r.stage("d")
-	single := harness.Start(t, harness.Options{Single: r.source("d")})
-	for d, root := range map[*harness.Daemon]string{r.Daemon: r.mounted("d"), single: single.Mount} {
+	layFiles(t, n.source("d"), files)
+	n.stage("d")
+	single := harness.Start(t, harness.Options{Single: n.source("d")})
+	for d, root := range map[*harness.Daemon]string{n.Daemon: n.mounted("d"), single: single.Mount} {
 		for _, signal := range []syscall.Signal{syscall.SIGINT, syscall.SIGTERM} {
 			held, err := os.Open(root + "/a") // an open file must not keep the mount
 			succeed(t, err, d.Signal(signal))

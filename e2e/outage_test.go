@@ -36,11 +36,11 @@ func eachOutage(t *testing.T, test func(t *testing.T, begin, end func(*testnas.N
 
 func TestOutageOfAnotherSourceDoesNotTroubleAListing(t *testing.T) {
 	t.Parallel()
-	s := startShelf(t, "")
-	s.write("sets/set/v1/file", "data")
-	s.nas.SetFault(testnas.Fault{Hang: true, Prefix: "flat"})
-	defer s.nas.ClearFault()
-	if r := s.Run("ls", "set", "--json"); s.listedRefs(r) != "set@v1" || r.Stderr != "" || strings.Contains(r.Stdout, "warnings") {
+	n := startMixedNode(t, "")
+	n.write("sets/set/v1/file", "data")
+	n.nas.SetFault(testnas.Fault{Hang: true, Prefix: "flat"})
+	defer n.nas.ClearFault()
+	if r := n.Run("ls", "set", "--json"); n.listedRefs(r) != "set@v1" || r.Stderr != "" || strings.Contains(r.Stdout, "warnings") {
 		t.Errorf("want the version, and no word of the other source: %v", r)
 	}
 }
@@ -49,34 +49,34 @@ func TestOutageHoldsUpOnlyMisses(t *testing.T) {
 	t.Parallel()
 	eachOutage(t, func(t *testing.T, begin, end func(*testnas.NAS)) {
 		other := testenv.TempDir(t)
-		d := newDrill(t, harness.Options{Config: "warm = false\n", Roots: []string{other}})
-		d.must(drillSmall.Write(filepath.Join(other, "data")))
-		d.Start()
-		small, large, cold := d.ready("small", drillSmall), d.ready("large", drillLarge), d.offer("cold", drillSmall)
-		file := d.open(filepath.Join(cold, drillSmall.Path(0)))
-		d.offer("slow", drillSmall)
-		d.OK("limit", "--bwlimit", "100KB/s")
-		staging := drillGo(func() error { return d.stage(t.Context(), "slow", api.StageRequest{}) })
-		harness.Eventually(t, "staging to begin", func() bool { return d.Status("slow@v1").LocalFiles > 0 })
+		n := newRootNode(t, harness.Options{Config: "warm = false\n", Roots: []string{other}})
+		n.must(smallFiles.Write(filepath.Join(other, "data")))
+		n.Start()
+		small, large, cold := n.ready("small", smallFiles), n.ready("large", largeFiles), n.offer("cold", smallFiles)
+		file := n.open(filepath.Join(cold, smallFiles.Path(0)))
+		n.offer("slow", smallFiles)
+		n.OK("limit", "--bwlimit", "100KB/s")
+		staging := inBackground(func() error { return n.tryStage(t.Context(), "slow", api.StageRequest{}) })
+		harness.Eventually(t, "staging to begin", func() bool { return n.Status("slow@v1").LocalFiles > 0 })
 
-		begin(d.nas)
-		d.OK("limit", "--bwlimit", "off")
+		begin(n.nas)
+		n.OK("limit", "--bwlimit", "off")
 		waiters := map[string]<-chan error{
 			"staging":  staging,
-			"a read":   drillGo(func() error { return checkColdFile(file, drillSmall, 0) }),
-			"an open":  drillGo(func() error { return checkColdPath(cold, drillSmall, 1) }),
-			"a lookup": drillGo(func() error { return checkColdPath(cold, drillSmall, 20) }),
+			"a read":   inBackground(func() error { return checkColdFile(file, smallFiles, 0) }),
+			"an open":  inBackground(func() error { return checkColdPath(cold, smallFiles, 1) }),
+			"a lookup": inBackground(func() error { return checkColdPath(cold, smallFiles, 20) }),
 		}
-		d.must(d.await("a ready version", drillGo(func() error {
-			return errors.Join(checkColdTree(small, drillSmall), checkColdTree(large, drillLarge))
+		n.must(n.await("a ready version", inBackground(func() error {
+			return errors.Join(checkColdTree(small, smallFiles), checkColdTree(large, largeFiles))
 		})))
-		d.wantState("small", api.Ready)
-		d.OK("status")
-		d.Stage("large@v1")
+		n.wantState(api.Ready, "small@v1")
+		n.OK("status")
+		n.Stage("large@v1")
 		for _, path := range []string{"/metrics", "/healthz", "/readyz"} {
-			d.wantHTTP(path, http.StatusOK)
+			n.wantHTTP(path, http.StatusOK)
 		}
-		d.must(checkColdTree(d.Stage(filepath.Join(other, "data")), drillSmall))
+		n.must(checkColdTree(n.Stage(filepath.Join(other, "data")), smallFiles))
 		time.Sleep(200 * time.Millisecond)
 		for what, done := range waiters {
 			if len(done) > 0 {
@@ -84,122 +84,122 @@ func TestOutageHoldsUpOnlyMisses(t *testing.T) {
 			}
 		}
 
-		end(d.nas)
+		end(n.nas)
 		for what, done := range waiters {
-			d.must(d.await(what, done))
+			n.must(n.await(what, done))
 		}
-		d.wantState("slow", api.Ready)
-		d.wantSameAsOrigin("slow")
-		d.wantSameAsOrigin("cold")
+		n.wantState(api.Ready, "slow@v1")
+		n.wantSameAsSource("slow")
+		n.wantSameAsSource("cold")
 
 		// Neither stopping nor starting needs the NAS, even with a request waiting for it.
-		unread := d.offer("unread", drillSmall)
-		begin(d.nas)
-		stranded := drillGo(func() error { return checkColdPath(unread, drillSmall, 0) })
+		unread := n.offer("unread", smallFiles)
+		begin(n.nas)
+		stranded := inBackground(func() error { return checkColdPath(unread, smallFiles, 0) })
 		time.Sleep(100 * time.Millisecond)
-		d.Stop()
-		if err := d.await("a reader of a stopped daemon", stranded); err == nil {
+		n.Stop()
+		if err := n.await("a reader of a stopped daemon", stranded); err == nil {
 			t.Error("a file that was never fetched was read")
 		}
-		d.Start()
-		d.must(checkColdTree(small, drillSmall))
-		d.Stop()
+		n.Start()
+		n.must(checkColdTree(small, smallFiles))
+		n.Stop()
 	})
 }
 
 func TestOutageBeyondTheMissTimeout(t *testing.T) {
 	t.Parallel()
 	eachOutage(t, func(t *testing.T, begin, end func(*testnas.NAS)) {
-		d := startDrill(t, "warm = false\nmiss_timeout = \"1s\"\n")
-		kept, cold, unseen := d.ready("kept", drillSmall), d.offer("cold", drillSmall), d.offer("unseen", drillSmall)
-		file := d.open(filepath.Join(cold, drillSmall.Path(0)))
+		n := startRootNode(t, "warm = false\nmiss_timeout = \"1s\"\n")
+		kept, cold, unseen := n.ready("kept", smallFiles), n.offer("cold", smallFiles), n.offer("unseen", smallFiles)
+		file := n.open(filepath.Join(cold, smallFiles.Path(0)))
 
-		begin(d.nas)
+		begin(n.nas)
 		misses := map[string]<-chan error{
-			"a read":             drillGo(func() error { return checkColdFile(file, drillSmall, 0) }),
-			"an open":            drillGo(func() error { return checkColdPath(cold, drillSmall, 1) }),
-			"a lookup":           drillGo(func() error { return checkColdPath(cold, drillSmall, 20) }),
-			"an unknown dataset": drillGo(func() error { return checkColdPath(unseen, drillSmall, 0) }),
-			"a listing":          drillGo(func() error { _, err := os.ReadDir(filepath.Join(cold, drillSmall.DirName(1))); return err }),
+			"a read":             inBackground(func() error { return checkColdFile(file, smallFiles, 0) }),
+			"an open":            inBackground(func() error { return checkColdPath(cold, smallFiles, 1) }),
+			"a lookup":           inBackground(func() error { return checkColdPath(cold, smallFiles, 20) }),
+			"an unknown dataset": inBackground(func() error { return checkColdPath(unseen, smallFiles, 0) }),
+			"a listing":          inBackground(func() error { _, err := os.ReadDir(filepath.Join(cold, smallFiles.DirName(1))); return err }),
 		}
-		refresh := drillGo(func() error { return d.stage(t.Context(), "kept", api.StageRequest{Refresh: true}) })
-		d.Run("stage", "unseen@v1").Want(t, 8)
+		refresh := inBackground(func() error { return n.tryStage(t.Context(), "kept", api.StageRequest{Refresh: true}) })
+		n.Run("stage", "unseen@v1").Want(t, 8)
 		for what, done := range misses {
-			if err := d.await(what, done); !errors.Is(err, syscall.EIO) {
+			if err := n.await(what, done); !errors.Is(err, syscall.EIO) {
 				t.Errorf("%s got %v, want EIO", what, err)
 			}
 		}
-		if err := d.await("a refresh", refresh); err == nil {
+		if err := n.await("a refresh", refresh); err == nil {
 			t.Error("a refresh succeeded without the NAS")
 		}
-		d.wantState("kept", api.Ready)
-		d.must(checkColdTree(kept, drillSmall))
+		n.wantState(api.Ready, "kept@v1")
+		n.must(checkColdTree(kept, smallFiles))
 
 		// Nothing was taken for deleted.
-		end(d.nas)
-		d.until(func() error { return checkColdFile(file, drillSmall, 0) })
+		end(n.nas)
+		n.until(func() error { return checkColdFile(file, smallFiles, 0) })
 		for _, dataset := range []string{"kept", "cold", "unseen"} {
-			d.wantSameAsOrigin(dataset)
+			n.wantSameAsSource(dataset)
 		}
-		d.waitMetric(1, "stagefs_source_up")
+		n.waitMetric(1, "stagefs_source_up")
 	})
 }
 
 func TestOutageLeavesReadersKillable(t *testing.T) {
 	t.Parallel()
-	d := startDrill(t, drillPlain)
+	n := startRootNode(t, plainConfig)
 	for _, op := range []testnas.Op{testnas.Lookup, testnas.Open, testnas.Read} {
 		for _, flag := range []string{"fullblock", "direct"} {
 			for _, warned := range []bool{false, true} {
 				dataset := fmt.Sprintf("%s-%s-%t", op, flag, warned)
 				t.Log(dataset)
-				root := d.offer(dataset, drillSmall)
-				d.nas.SetFault(testnas.Fault{Hang: true, Ops: []testnas.Op{op}, Prefix: dataset})
-				pid, exited := d.spawn(harness.Command{Program: "dd", Args: []string{"if=" + filepath.Join(root, drillSmall.Path(0)), "of=/dev/null", "bs=64k", "iflag=" + flag}})
-				d.waitHung()
+				root := n.offer(dataset, smallFiles)
+				n.nas.SetFault(testnas.Fault{Hang: true, Ops: []testnas.Op{op}, Prefix: dataset})
+				pid, exited := n.spawn(harness.Command{Program: "dd", Args: []string{"if=" + filepath.Join(root, smallFiles.Path(0)), "of=/dev/null", "bs=64k", "iflag=" + flag}})
+				n.waitHung()
 				if warned { // dd catches it, and the kernel sends its only INTERRUPT
-					d.must(syscall.Kill(pid, syscall.SIGUSR1))
+					n.must(syscall.Kill(pid, syscall.SIGUSR1))
 					time.Sleep(60 * time.Millisecond)
 				}
 				if len(exited) > 0 {
 					t.Fatalf("the reader ended early: %v", <-exited)
 				}
-				d.must(syscall.Kill(pid, syscall.SIGKILL))
-				_ = d.await("a killed reader", exited)
-				d.nas.ClearFault()
-				d.must(checkColdPath(root, drillSmall, 0))
-				harness.Eventually(t, "the NAS to answer", func() bool { return d.nas.Counts().Hung == 0 })
+				n.must(syscall.Kill(pid, syscall.SIGKILL))
+				_ = n.await("a killed reader", exited)
+				n.nas.ClearFault()
+				n.must(checkColdPath(root, smallFiles, 0))
+				harness.Eventually(t, "the NAS to answer", func() bool { return n.nas.Counts().Hung == 0 })
 			}
 		}
 	}
-	d.waitMetric(0, "stagefs_open_handles")
+	n.waitMetric(0, "stagefs_open_handles")
 }
 
 func TestOutageWithSignalsFailsNoRead(t *testing.T) {
 	t.Parallel()
-	d := startDrill(t, drillPlain)
+	n := startRootNode(t, plainConfig)
 	for _, op := range []testnas.Op{testnas.Lookup, testnas.Open, testnas.Read} {
-		root := d.offer(string(op), drillSmall)
-		d.nas.SetFault(testnas.Fault{Hang: true, Ops: []testnas.Op{op}})
+		root := n.offer(string(op), smallFiles)
+		n.nas.SetFault(testnas.Fault{Hang: true, Ops: []testnas.Op{op}})
 		// The reader that starts the fetch is killed, and one that shares it is signalled.
-		pid, exited := d.spawn(harness.Command{Program: "cat", Args: []string{filepath.Join(root, drillSmall.Path(0))}})
-		d.waitHung()
+		pid, exited := n.spawn(harness.Command{Program: "cat", Args: []string{filepath.Join(root, smallFiles.Path(0))}})
+		n.waitHung()
 		thread := make(chan int)
-		survivor := drillGo(func() error {
+		survivor := inBackground(func() error {
 			runtime.LockOSThread()
 			defer runtime.UnlockOSThread()
 			thread <- unix.Gettid()
-			return checkColdPath(root, drillSmall, 0)
+			return checkColdPath(root, smallFiles, 0)
 		})
 		tid := <-thread
 		for i := range 6 {
 			time.Sleep(30 * time.Millisecond)
-			if d.must(unix.Tgkill(os.Getpid(), tid, syscall.SIGURG)); i == 2 {
-				d.must(syscall.Kill(pid, syscall.SIGKILL))
-				_ = d.await("a killed reader", exited)
+			if n.must(unix.Tgkill(os.Getpid(), tid, syscall.SIGURG)); i == 2 {
+				n.must(syscall.Kill(pid, syscall.SIGKILL))
+				_ = n.await("a killed reader", exited)
 			}
 		}
-		d.nas.ClearFault()
-		d.must(d.await("the signalled reader", survivor))
+		n.nas.ClearFault()
+		n.must(n.await("the signalled reader", survivor))
 	}
 }

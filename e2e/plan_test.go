@@ -13,12 +13,12 @@ import (
 
 func TestPlanMeasuresAVersion(t *testing.T) {
 	t.Parallel()
-	r := newStageRig(t, unsealedConfig)
+	n := startNode(t, unsealedConfig)
 	flat := testtree.Flat{Files: 100, Size: 50_000}
-	succeed(t, flat.Write(r.source("d")))
+	succeed(t, flat.Write(n.source("d")))
 	const latency = 5 * time.Millisecond
-	r.nas.SetLatency(latency)
-	p := harness.JSON[plan.Plan](t, r.run("plan", "d@v1", "--gpus", "16", "--nodes", "2", "--epochs", "10", "--samples-per-sec", "200", "--json").Want(t, 0))
+	n.nas.SetLatency(latency)
+	p := harness.JSON[plan.Plan](t, n.Run("plan", "d@v1", "--gpus", "16", "--nodes", "2", "--epochs", "10", "--samples-per-sec", "200", "--json").Want(t, 0))
 	if p.Data == nil || p.NAS == nil || p.Disk == nil || p.Timing == nil || p.Load == nil || p.Fits == nil || p.Publish == nil {
 		t.Fatalf("the plan lacks a part: %+v", p)
 	}
@@ -30,6 +30,6 @@ func TestPlanMeasuresAVersion(t *testing.T) {
 	if p.NAS.P99Seconds < latency.Seconds() || p.NAS.OpensPerSecond <= 0 || p.Disk.BytesPerSecond <= 0 || p.Timing.StageSeconds <= 0 {
 		t.Errorf("the NAS gave %+v, the disk %+v, and so %+v", p.NAS, p.Disk, p.Timing)
 	}
-	wantSame(t, "state after a plan", r.status("d").State, api.Absent)
-	r.run("plan", "absent@v1", "--gpus", "1", "--samples-per-sec", "1").Want(t, 3, "absent")
+	wantSame(t, "state after a plan", n.status("d").State, api.Absent)
+	n.Run("plan", "absent@v1", "--gpus", "1", "--samples-per-sec", "1").Want(t, 3, "absent")
 }

@@ -12,20 +12,20 @@ import (
 )
 
 // layUnsampled writes more directories than a publication samples, and returns one that it leaves out.
-func layUnsampled(r stageRig, dataset string) (dir string) {
+func layUnsampled(n *node, dataset string) (dir string) {
 	files := map[string]string{}
 	for i := range 70 {
 		files[fmt.Sprintf("top%02d/deep/er/file", i)] = "data"
 	}
 	files["top69/deep/er/empty"], files["top69/deep/er/zeros"] = "", "\x00\x00\x00\x00"
-	layFiles(r.t, r.source(dataset), files)
+	layFiles(n.t, n.source(dataset), files)
 	return "top69/deep/er"
 }
 
 func TestPublishedManifestMissesNoChange(t *testing.T) {
 	t.Parallel()
-	publisher := newStageRig(t, unsealedConfig)
-	node := publisher.node()
+	publisher := startNode(t, unsealedConfig)
+	peer := publisher.startPeer()
 	for dataset, change := range map[string]func(dir string) error{
 		"added":     func(dir string) error { return os.WriteFile(dir+"/new", []byte("new"), 0o644) },
 		"removed":   func(dir string) error { return os.Remove(dir + "/file") },
@@ -40,51 +40,51 @@ func TestPublishedManifestMissesNoChange(t *testing.T) {
 		dir := layUnsampled(publisher, dataset)
 		publisher.publish(dataset)
 		succeed(t, change(publisher.source(dataset, dir)))
-		node.run("stage", dataset+"@v1").Want(t, 0, "stale")
-		node.compare(dataset)
+		peer.Run("stage", dataset+"@v1").Want(t, 0, "stale")
+		peer.wantSameAsSource(dataset)
 	}
 	dir := layUnsampled(publisher, "split")
 	publisher.publish("split")
 	layFiles(t, publisher.source("split", dir), map[string]string{"empty": "data"})
-	node.run("stage", "split@v1", "--include", dir).Want(t, 0, "stale")
-	wantFileContent(t, node.mounted("split", dir, "empty"), "data")
+	peer.Run("stage", "split@v1", "--include", dir).Want(t, 0, "stale")
+	wantFileContent(t, peer.mounted("split", dir, "empty"), "data")
 }
 
 // Samples cannot show that one file has been closed, so a node that has seen it must not forget.
 func TestPublishedDataDoesNotBringBackARevokedPermission(t *testing.T) {
 	t.Parallel()
 	testenv.NeedRoot(t)
-	publisher := newStageRig(t, unsealedConfig)
-	node := publisher.node()
+	publisher := startNode(t, unsealedConfig)
+	peer := publisher.startPeer()
 	file := layUnsampled(publisher, "d") + "/file"
 	publisher.publish("d", "--data")
-	wantSame(t, "origin", node.stage("d").Origin, "publication")
-	wantSame(t, "before", labTry(labStranger, "read", node.mounted("d", file)), "data")
+	wantSame(t, "origin", peer.stage("d").Origin, "publication")
+	wantSame(t, "before", labTry(labStranger, "read", peer.mounted("d", file)), "data")
 	succeed(t, os.Chmod(publisher.source("d", file), 0o600))
-	node.OK("recheck")
-	node.Restart()
-	node.OK("evict", "d@v1")
-	node.run("stage", "d@v1").Want(t, 0, "ignoring the publication", "stale")
-	wantSame(t, "after an eviction", labTry(labStranger, "read", node.mounted("d", file)), labRefused)
+	peer.OK("recheck")
+	peer.Restart()
+	peer.OK("evict", "d@v1")
+	peer.Run("stage", "d@v1").Want(t, 0, "ignoring the publication", "stale")
+	wantSame(t, "after an eviction", labTry(labStranger, "read", peer.mounted("d", file)), labRefused)
 
 	publisher.stage("d", "--refresh")
 	publisher.publish("d", "--data")
-	node.Restart()
-	node.OK("evict", "d@v1")
-	wantSame(t, "origin, once it is published again", node.stage("d").Origin, "publication")
+	peer.Restart()
+	peer.OK("evict", "d@v1")
+	wantSame(t, "origin, once it is published again", peer.stage("d").Origin, "publication")
 }
 
 func TestPublishBesideAColleague(t *testing.T) {
 	t.Parallel()
 	testenv.NeedRoot(t)
-	r := newStageRig(t, unsealedConfig)
+	n := startNode(t, unsealedConfig)
 	for _, version := range []string{"v1", "v2", "v3"} {
-		layFiles(t, r.nas.BackingPath("data/d", version), map[string]string{"file": version})
+		layFiles(t, n.nas.BackingPath("sets/d", version), map[string]string{"file": version})
 	}
 	for name, mode := range map[string]uint32{"sticky": 0o1777, "setgid": 0o2775, "group": 0o775} {
-		dir := r.nas.BackingPath(name)
+		dir := n.nas.BackingPath(name)
 		succeed(t, os.Mkdir(dir, 0o700), os.Chown(dir, 0, labGroup), unix.Chmod(dir, mode))
-		publish := func(u harness.User, ref string) int { return r.RunAs(u, "publish", ref, "--to", dir).Code }
+		publish := func(u harness.User, ref string) int { return n.RunAs(u, "publish", ref, "--to", dir).Code }
 		wantSame(t, name+": the first member", publish(labMember, "d@v1"), 0)
 		wantSame(t, name+": the second member", publish(labPrimary, "d@v2"), 0)
 		wantSame(t, name+": a stranger succeeds", publish(labStranger, "d@v3") == 0, name == "sticky")

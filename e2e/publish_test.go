@@ -18,39 +18,39 @@ import (
 )
 
 // publish writes into the backing directory, since the test NAS is read-only.
-func (r stageRig) publish(dataset string, flags ...string) api.Published {
-	r.t.Helper()
-	args := append([]string{"publish", dataset + "@v1", "--json", "--to", r.nas.BackingPath("published")}, flags...)
-	return harness.JSON[api.Published](r.t, r.run(args...).Want(r.t, 0))
+func (n *node) publish(dataset string, flags ...string) api.Published {
+	n.t.Helper()
+	args := append([]string{"publish", dataset + "@v1", "--json", "--to", n.nas.BackingPath("published")}, flags...)
+	return harness.JSON[api.Published](n.t, n.Run(args...).Want(n.t, 0))
 }
 
-// node starts another daemon, which looks for publications.
-func (r stageRig) node() stageRig {
-	r.t.Helper()
-	return stageRigOn(r.t, r.nas, unsealedConfig, "--published", r.nas.Path("published"))
+// startPeer starts another daemon, which looks for publications.
+func (n *node) startPeer() *node {
+	n.t.Helper()
+	return startNodeOn(n.t, n.nas, unsealedConfig, "--published", n.nas.Path("published"))
 }
 
 func TestPublishSparesNodesTheWalk(t *testing.T) {
 	t.Parallel()
-	publisher := newStageRig(t, unsealedConfig)
-	node, nas := publisher.node(), publisher.nas
+	publisher := startNode(t, unsealedConfig)
+	peer, nas := publisher.startPeer(), publisher.nas
 	for dataset, flags := range map[string][]string{"listed": nil, "packed": {"--data"}} {
 		succeed(t, testtree.Random{Seed: 21, Entries: 50}.Write(publisher.source(dataset)))
 		published := publisher.publish(dataset, flags...)
-		publisher.compare(dataset) // nothing was written into the version
+		publisher.wantSameAsSource(dataset) // nothing was written into the version
 		nas.Reset()
-		status := node.stage(dataset, "--expect", published.Digest)
+		status := peer.stage(dataset, "--expect", published.Digest)
 		wantSame(t, "origin", status.Origin, "publication")
 		wantSame(t, "warnings", fmt.Sprint(status.Warnings), "[]")
 		wantSame(t, "listings", nas.Counts().Ops[testnas.Readdir], 0)
-		wantSame(t, dataset+" opens source files", nas.Opens("data") > 0, flags == nil)
+		wantSame(t, dataset+" opens source files", nas.Opens("sets") > 0, flags == nil)
 		wantSame(t, dataset+" has packs", published.Packs > 0, flags != nil)
 		wantSame(t, "digest", status.Digest, publisher.status(dataset).Digest)
-		node.compare(dataset)
+		peer.wantSameAsSource(dataset)
 	}
-	publisher.run("publish", "listed@v1").Want(t, 2, "--to")
-	publisher.run("publish", "listed@v1", "--to", nas.Path("data/listed/v1/pub")).Want(t, 2, "version itself")
-	publisher.run("publish", "listed@v1", "--to", nas.Path("published")).Want(t, 6, "published")
+	publisher.Run("publish", "listed@v1").Want(t, 2, "--to")
+	publisher.Run("publish", "listed@v1", "--to", nas.Path("sets/listed/v1/pub")).Want(t, 2, "version itself")
+	publisher.Run("publish", "listed@v1", "--to", nas.Path("published")).Want(t, 6, "published")
 
 	publisher.publish("packed")
 	left, err := fs.Glob(os.DirFS(nas.BackingPath("published/packed")), "*/*")
@@ -60,25 +60,25 @@ func TestPublishSparesNodesTheWalk(t *testing.T) {
 
 func TestPublishMakesAMissOneRangedRead(t *testing.T) {
 	t.Parallel()
-	publisher := newStageRig(t, unsealedConfig)
+	publisher := startNode(t, unsealedConfig)
 	flat := testtree.Flat{Files: 100, Size: 30_000, PerDir: 20}
 	succeed(t, flat.Write(publisher.source("d")))
 	publisher.publish("d", "--data")
-	node, nas := publisher.node(), publisher.nas
+	peer, nas := publisher.startPeer(), publisher.nas
 	// A miss waits only briefly for the manifest, so a slow machine could go without it.
-	node.stage("d", "--include", flat.Path(0))
+	peer.stage("d", "--include", flat.Path(0))
 	nas.Reset()
-	succeed(t, flat.CheckFile(node.mounted("d"), 57))
+	succeed(t, flat.CheckFile(peer.mounted("d"), 57))
 	counts := nas.Counts()
 	wantSame(t, "reads", counts.Ops[testnas.Read], 1)
 	wantSame(t, "bytes", counts.BytesRead, flat.Size)
-	wantSame(t, "opens of source files", nas.Opens("data"), 0)
+	wantSame(t, "opens of source files", nas.Opens("sets"), 0)
 }
 
 func TestPublishThatIsUnsoundIsIgnoredWithAWarning(t *testing.T) {
 	t.Parallel()
-	publisher := newStageRig(t, unsealedConfig)
-	node := publisher.node()
+	publisher := startNode(t, unsealedConfig)
+	peer := publisher.startPeer()
 	type spoiler func(t *testing.T, source, published string)
 	for _, c := range []struct {
 		name, phrase string
@@ -100,12 +100,12 @@ func TestPublishThatIsUnsoundIsIgnoredWithAWarning(t *testing.T) {
 		}},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			publisher, node := publisher.in(t), node.in(t)
-			layFiles(t, node.source(c.name), map[string]string{"a": noise(1, 9000), "sub/b": noise(2, 9000)})
-			c.spoil(t, node.source(c.name), string(publisher.publish(c.name, "--data").Path))
-			node.run("stage", c.name+"@v1").Want(t, 0, "ignoring the publication", c.phrase)
-			wantSame(t, "state", node.status(c.name).State, api.Ready)
-			node.compare(c.name)
+			publisher, peer := publisher.in(t), peer.in(t)
+			layFiles(t, peer.source(c.name), map[string]string{"a": noise(1, 9000), "sub/b": noise(2, 9000)})
+			c.spoil(t, peer.source(c.name), string(publisher.publish(c.name, "--data").Path))
+			peer.Run("stage", c.name+"@v1").Want(t, 0, "ignoring the publication", c.phrase)
+			wantSame(t, "state", peer.status(c.name).State, api.Ready)
+			peer.wantSameAsSource(c.name)
 		})
 	}
 }
@@ -113,7 +113,7 @@ func TestPublishThatIsUnsoundIsIgnoredWithAWarning(t *testing.T) {
 func TestPublishExposesNothingThatTheSourceHides(t *testing.T) {
 	t.Parallel()
 	testenv.NeedRoot(t)
-	r := newStageRig(t, unsealedConfig)
+	n := startNode(t, unsealedConfig)
 	const group = 4200
 	member, outsider := harness.User{UID: 4102, GID: group}, harness.User{UID: 4103, GID: 4103}
 	for _, c := range []struct {
@@ -129,9 +129,9 @@ func TestPublishExposesNothingThatTheSourceHides(t *testing.T) {
 		{"group-root", ".", 0o750, true, false},
 		{"own-parent", "..", 0o700, false, false},
 	} {
-		layFiles(t, r.source(c.name), map[string]string{"sub/a": "secret", "b": "open"})
-		succeed(t, os.Chown(r.source(c.name, c.path), 0, group), os.Chmod(r.source(c.name, c.path), c.mode))
-		dir := string(r.publish(c.name, "--data").Path)
+		layFiles(t, n.source(c.name), map[string]string{"sub/a": "secret", "b": "open"})
+		succeed(t, os.Chown(n.source(c.name, c.path), 0, group), os.Chmod(n.source(c.name, c.path), c.mode))
+		dir := string(n.publish(c.name, "--data").Path)
 		for _, file := range []string{"publication.json", "manifest", "pack-000001"} {
 			reads := func(user harness.User) bool {
 				return harness.Run(t, harness.Command{Program: "cat", Args: []string{filepath.Join(dir, file)}, User: &user}).Code == 0
@@ -142,13 +142,13 @@ func TestPublishExposesNothingThatTheSourceHides(t *testing.T) {
 	}
 
 	// It is written as the user, who must be able to read all of the version and to write the directory.
-	own := r.nas.BackingPath("own")
+	own := n.nas.BackingPath("own")
 	succeed(t, os.Mkdir(own, 0o755))
-	r.RunAs(outsider, "publish", "public@v1", "--to", own).Want(t, 6)
+	n.RunAs(outsider, "publish", "public@v1", "--to", own).Want(t, 6)
 	succeed(t, os.Chown(own, int(outsider.UID), int(outsider.GID)))
-	r.RunAs(outsider, "publish", "own-file@v1", "--data", "--to", own).Want(t, 6)
+	n.RunAs(outsider, "publish", "own-file@v1", "--data", "--to", own).Want(t, 6)
 	wantOnlyFiles(t, own, nil)
-	r.RunAs(outsider, "publish", "public@v1", "--to", own).Want(t, 0, "nodes will ignore")
+	n.RunAs(outsider, "publish", "public@v1", "--to", own).Want(t, 0, "nodes will ignore")
 	info, err := os.Stat(own + "/public/v1/manifest")
 	succeed(t, err)
 	wantSame(t, "owner", info.Sys().(*syscall.Stat_t).Uid, outsider.UID)
@@ -158,13 +158,13 @@ func TestPublishExposesNothingThatTheSourceHides(t *testing.T) {
 var publishedForms = []string{"tree", "manifest", "data", "tar"}
 
 // layForms offers flat in each form, and returns its digest.
-func layForms(r stageRig, flat testtree.Flat) (digest string) {
+func layForms(n *node, flat testtree.Flat) (digest string) {
 	for _, form := range publishedForms[:3] {
-		succeed(r.t, flat.Write(r.source(form)))
+		succeed(n.t, flat.Write(n.source(form)))
 	}
-	packWith(r.t, `tar -cf "$0" .`, r.source("tree"), r.archivePath("tar", ".tar"))
-	r.publish("manifest")
-	return r.publish("data", "--data").Digest
+	packWith(n.t, `tar -cf "$0" .`, n.source("tree"), n.archivePath("tar", ".tar"))
+	n.publish("manifest")
+	return n.publish("data", "--data").Digest
 }
 
 func logRequests(t *testing.T, what string, counts testnas.Counts, nodes int64) {
@@ -176,15 +176,15 @@ func logRequests(t *testing.T, what string, counts testnas.Counts, nodes int64) 
 // The NAS's names are cached, as an NFS client caches them, and each form starts with that cache empty.
 func TestPublishCutsTheRequestsOfANode(t *testing.T) {
 	t.Parallel()
-	publisher := stageRigOn(t, testnas.New(t, testnas.Options{Timeout: time.Minute}), unsealedConfig)
+	publisher := startNodeOn(t, testnas.New(t, testnas.Options{Timeout: time.Minute}), unsealedConfig)
 	flat := testtree.Flat{Files: shortOr(300, 2000), Size: 2048, PerDir: shortOr(100, 1000)}
 	digest, nas := layForms(publisher, flat), publisher.nas
-	node := publisher.node()
+	peer := publisher.startPeer()
 	for _, form := range publishedForms {
 		nas.Unmount()
 		nas.Remount()
 		nas.Reset()
-		node.stage(form, "--expect", digest)
+		peer.stage(form, "--expect", digest)
 		counts := nas.Counts()
 		logRequests(t, fmt.Sprintf("%d files as %s", flat.Files, form), counts, 1)
 		if packed := form == "data" || form == "tar"; packed != (counts.Metadata() < 200) || packed && counts.Ops[testnas.Read] > 50 {
@@ -196,20 +196,20 @@ func TestPublishCutsTheRequestsOfANode(t *testing.T) {
 // Here no name is cached, or the nodes would share one kernel's cache.
 func TestPublishLetsEightNodesShareANarrowNAS(t *testing.T) {
 	t.Parallel()
-	publisher := newStageRig(t, unsealedConfig)
+	publisher := startNode(t, unsealedConfig)
 	flat := testtree.Flat{Files: shortOr(50, 200), Size: 10_000}
 	digest, nas := layForms(publisher, flat), publisher.nas
-	nodes := make([]stageRig, 8)
+	nodes := make([]*node, 8)
 	for i := range nodes {
-		nodes[i] = publisher.node()
+		nodes[i] = publisher.startPeer()
 	}
 	nas.SetBandwidth(40e6)
 	for _, form := range publishedForms {
 		nas.Reset()
 		failures := make(chan error, len(nodes))
-		for _, node := range nodes {
+		for _, peer := range nodes {
 			go func() {
-				_, err := node.Client.Stage(t.Context(), api.StageRequest{Refs: []text.Raw{text.Raw(form + "@v1")}, Expect: digest}, func([]api.Status) {})
+				_, err := peer.Client.Stage(t.Context(), api.StageRequest{Refs: []text.Raw{text.Raw(form + "@v1")}, Expect: digest}, func([]api.Status) {})
 				failures <- err
 			}()
 		}
@@ -218,12 +218,12 @@ func TestPublishLetsEightNodesShareANarrowNAS(t *testing.T) {
 		}
 		counts := nas.Counts()
 		logRequests(t, fmt.Sprintf("%d files as %s", flat.Files, form), counts, 8)
-		if each := counts.BytesRead / 8; each < flat.Bytes() || each > flat.Bytes()*5/4 || form == "data" && nas.Opens("data") > 0 {
+		if each := counts.BytesRead / 8; each < flat.Bytes() || each > flat.Bytes()*5/4 || form == "data" && nas.Opens("sets") > 0 {
 			t.Errorf("as %s, each node read %d bytes of %d, with %v", form, each, flat.Bytes(), counts.Ops)
 		}
-		for _, node := range nodes {
-			wantSame(t, "ready", node.Metric("stagefs_version_state", "dataset="+form, "state=ready"), 1)
-			succeed(t, flat.CheckFile(node.mounted(form), flat.Files-1))
+		for _, peer := range nodes {
+			wantSame(t, "ready", peer.Metric("stagefs_version_state", "dataset="+form, "state=ready"), 1)
+			succeed(t, flat.CheckFile(peer.mounted(form), flat.Files-1))
 		}
 	}
 }

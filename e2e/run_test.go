@@ -46,73 +46,73 @@ const runUntilSignalled = `trap 'exit 42' HUP INT TERM USR1 USR2; echo started; 
 
 func TestRunWithADaemon(t *testing.T) {
 	t.Parallel()
-	s := startShelf(t, unsealedShelf)
-	s.write("sets/train/v1/file", "train ")
-	s.write("sets/val/v1/file", "val ")
-	s.in(t, "paths, input and the closing line", func(t *testing.T, s *shelf) {
-		c := s.Command("run", "train", "val@v1", "--", "sh", "-c", `cat "$STAGEFS_PATH/file" "$STAGEFS_PATH_1/file" "$STAGEFS_PATH_2/file" -; printf " %s" "$0"; exit 17`, "--json")
+	n := startMixedNode(t, unsealedConfig)
+	n.write("sets/train/v1/file", "train ")
+	n.write("sets/val/v1/file", "val ")
+	n.subtest(t, "paths, input and the closing line", func(t *testing.T, n *node) {
+		c := n.Command("run", "train", "val@v1", "--", "sh", "-c", `cat "$STAGEFS_PATH/file" "$STAGEFS_PATH_1/file" "$STAGEFS_PATH_2/file" -; printf " %s" "$0"; exit 17`, "--json")
 		c.Stdin = "input"
 		if r := harness.Run(t, c).Want(t, 17, "train@v1", "val@v1", "no misses"); r.Stdout != "train train val input --json" {
 			t.Error(r)
 		}
-		s.write("sets/through/v1/file", "read through")
-		if r := s.Run("run", "through", "--exclude", "file", "--", "sh", "-c", `cat "$STAGEFS_PATH/file"`).Want(t, 0, "through@v1", "miss"); strings.Contains(r.Stderr, "no misses") {
+		n.write("sets/through/v1/file", "read through")
+		if r := n.Run("run", "through", "--exclude", "file", "--", "sh", "-c", `cat "$STAGEFS_PATH/file"`).Want(t, 0, "through@v1", "miss"); strings.Contains(r.Stderr, "no misses") {
 			t.Error(r)
 		}
 	})
-	s.in(t, "exit codes", func(t *testing.T, s *shelf) {
-		s.Run("run", "train", "--", "sh", "-c", "kill -9 $$").Want(t, 137)
-		s.Run("run", "train", "--", "no-such-program").Want(t, 127, "no-such-program")
-		if r := s.Run("run", "trian", "--", "echo", "ran").Want(t, 3, "did you mean train"); r.Stdout != "" {
+	n.subtest(t, "exit codes", func(t *testing.T, n *node) {
+		n.Run("run", "train", "--", "sh", "-c", "kill -9 $$").Want(t, 137)
+		n.Run("run", "train", "--", "no-such-program").Want(t, 127, "no-such-program")
+		if r := n.Run("run", "trian", "--", "echo", "ran").Want(t, 3, "did you mean train"); r.Stdout != "" {
 			t.Error(r)
 		}
-		if leases := s.Metric("stagefs_leases"); leases != 0 {
+		if leases := n.Metric("stagefs_leases"); leases != 0 {
 			t.Errorf("%v leases are left", leases)
 		}
 	})
-	s.in(t, "signals and the lease", func(t *testing.T, s *shelf) {
-		c := s.Command("run", "train", "--", "sh", "-c", runUntilSignalled)
-		held := func() { s.Run("evict", "train").Want(t, 4, "lease") }
+	n.subtest(t, "signals and the lease", func(t *testing.T, n *node) {
+		c := n.Command("run", "train", "--", "sh", "-c", runUntilSignalled)
+		held := func() { n.Run("evict", "train").Want(t, 4, "lease") }
 		for _, sig := range []syscall.Signal{syscall.SIGHUP, syscall.SIGINT, syscall.SIGTERM, syscall.SIGUSR1, syscall.SIGUSR2} {
-			if code := signalRun(t, c, sig, held); code != 42 || len(s.Status("train").Leases) != 0 {
-				t.Errorf("after %v: exit code %d, and the leases %v", sig, code, s.Status("train").Leases)
+			if code := signalRun(t, c, sig, held); code != 42 || len(n.Status("train").Leases) != 0 {
+				t.Errorf("after %v: exit code %d, and the leases %v", sig, code, n.Status("train").Leases)
 			}
 		}
-		signalRun(t, c, syscall.SIGKILL, func() { s.Replace(syscall.SIGUSR2); held() })
-		harness.Eventually(t, "the lease of a killed run to end", func() bool { return len(s.Status("train").Leases) == 0 })
+		signalRun(t, c, syscall.SIGKILL, func() { n.Replace(syscall.SIGUSR2); held() })
+		harness.Eventually(t, "the lease of a killed run to end", func() bool { return len(n.Status("train").Leases) == 0 })
 	})
 }
 
 func TestRunWithoutADaemon(t *testing.T) {
 	t.Parallel()
 	testenv.NeedFUSE(t)
-	s := newShelf(t, harness.Options{})
-	s.write("scratch/a/file", "first ")
-	s.write("scratch/b/file", "second ")
+	n := newMixedNode(t, harness.Options{})
+	n.write("scratch/a/file", "first ")
+	n.write("scratch/b/file", "second ")
 	tmp := testenv.TempDir(t)
 	run := func(script string, dirs ...string) harness.Command {
-		env := []string{"STAGEFS_SOCKET=" + s.Socket, "TMPDIR=" + tmp, "XDG_RUNTIME_DIR=" + tmp}
-		return harness.Command{Args: append(append([]string{"run"}, dirs...), "--", "sh", "-c", script), Env: env, Dir: s.nas.Path("scratch")}
+		env := []string{"STAGEFS_SOCKET=" + n.Socket, "TMPDIR=" + tmp, "XDG_RUNTIME_DIR=" + tmp}
+		return harness.Command{Args: append(append([]string{"run"}, dirs...), "--", "sh", "-c", script), Env: env, Dir: n.nas.Path("scratch")}
 	}
-	both := run(`cat "$STAGEFS_PATH_1/file" "$STAGEFS_PATH_2/file"; echo "$STAGEFS_PATH"; exit 17`, "./a", s.nas.Path("scratch/b"))
+	both := run(`cat "$STAGEFS_PATH_1/file" "$STAGEFS_PATH_2/file"; echo "$STAGEFS_PATH"; exit 17`, "./a", n.nas.Path("scratch/b"))
 	r := harness.Run(t, both).Want(t, 17, "no misses")
 	path, read := strings.CutPrefix(strings.TrimSpace(r.Stdout), "first second ")
 	if _, err := os.Stat(path + "/file"); !read || !os.IsNotExist(err) {
 		t.Errorf("want both files, and then no mount (%v): %v", err, r)
 	}
-	s.nas.Reset()
+	n.nas.Reset()
 	if code := signalRun(t, run(runUntilSignalled, "./a"), syscall.SIGTERM, func() {}); code != 42 {
 		t.Errorf("exit code %d after SIGTERM", code)
 	}
-	if mounts, err := testenv.Mounts(tmp); err != nil || len(mounts) > 0 || s.nas.Counts().BytesRead != 0 {
-		t.Errorf("a second run left the mounts %q (%v), and read %d bytes from the NAS", mounts, err, s.nas.Counts().BytesRead)
+	if mounts, err := testenv.Mounts(tmp); err != nil || len(mounts) > 0 || n.nas.Counts().BytesRead != 0 {
+		t.Errorf("a second run left the mounts %q (%v), and read %d bytes from the NAS", mounts, err, n.nas.Counts().BytesRead)
 	}
 	harness.Run(t, run("true", "imagenet@v1")).Want(t, 7)
 
-	s.Start()
-	s.Stage(s.nas.Path("scratch/a"))
-	digest := s.Status(s.nas.Path("scratch/a")).Digest
-	s.Stop()
+	n.Start()
+	n.Stage(n.nas.Path("scratch/a"))
+	digest := n.Status(n.nas.Path("scratch/a")).Digest
+	n.Stop()
 	harness.Run(t, run("exit 17", "./a", "--expect", digest)).Want(t, 17)
 	harness.Run(t, run("exit 17", "./b", "--expect", digest)).Want(t, 9)
 }

@@ -31,7 +31,7 @@ func TestSemanticsOfALocalFileSystem(t *testing.T) {
 				testenv.NeedRoot(t)
 				config = sealedConfig + "warm = false\n"
 			}
-			r := newStageRig(t, config)
+			n := startNode(t, config)
 			checks := map[string]func(*testing.T, string){
 				"mmap": checkMmap, "direct": checkDirectReads, "locks": checkFileLocks,
 				"erofs": checkReadOnly, "exec": checkExec, "statfs": checkStatfs,
@@ -39,15 +39,15 @@ func TestSemanticsOfALocalFileSystem(t *testing.T) {
 			program, err := os.ReadFile(testenv.NeedProgram(t, "echo"))
 			succeed(t, err)
 			for name := range checks { // a copy each, so that each is the first to read
-				layFiles(t, r.source("d", name), semanticsFiles)
+				layFiles(t, n.source("d", name), semanticsFiles)
 			}
-			layFiles(t, r.source("d", "exec"), map[string]string{"echo": string(program)})
-			succeed(t, os.Chmod(r.source("d", "exec", "echo"), 0o755))
+			layFiles(t, n.source("d", "exec"), map[string]string{"echo": string(program)})
+			succeed(t, os.Chmod(n.source("d", "exec", "echo"), 0o755))
 			if how != "unstaged" {
-				wantSame(t, "served", r.stage("d").Served, how)
+				wantSame(t, "served", n.stage("d").Served, how)
 			}
 			for name, check := range checks {
-				t.Run(name, func(t *testing.T) { check(t, r.mounted("d", name)) })
+				t.Run(name, func(t *testing.T) { check(t, n.mounted("d", name)) })
 			}
 		})
 	}
@@ -166,11 +166,11 @@ func listFrom(t *testing.T, dir string, offset uint64) (entries []listedEntry) {
 // checkWideDirectory lists one directory of empty files before staging, after it, and after a restart.
 func checkWideDirectory(t *testing.T, files int) {
 	flat := testtree.Flat{Files: files, PerDir: files}
-	r := stageRigOn(t, testnas.New(t, testnas.Options{Synthetic: &flat, SyntheticAt: "data/d/v1", Timeout: time.Minute}), "warm = false\nhot_files = 0\n")
-	dir := r.mounted("d", flat.DirName(0))
+	n := startNodeOn(t, testnas.New(t, testnas.Options{Synthetic: &flat, SyntheticAt: "sets/d/v1", Timeout: time.Minute}), "warm = false\nhot_files = 0\n")
+	dir := n.mounted("d", flat.DirName(0))
 	var early unix.Stat_t
 	succeed(t, unix.Stat(filepath.Join(dir, flat.FileName(files/2)), &early))
-	wantSame(t, "listings for one name", r.nas.Counts().Ops[testnas.Readdir], 0)
+	wantSame(t, "listings for one name", n.nas.Counts().Ops[testnas.Readdir], 0)
 
 	began := time.Now()
 	first := listFrom(t, dir, 0)
@@ -191,10 +191,10 @@ func checkWideDirectory(t *testing.T, files int) {
 		wantSame(t, when+", the listing is the same", slices.Equal(listFrom(t, dir, 0), first), true)
 		t.Logf("%s, listed after %v", when, time.Since(began))
 	}
-	wantSame(t, "files", r.stage("d").Files, int64(files))
+	wantSame(t, "files", n.stage("d").Files, int64(files))
 	t.Logf("staged after %v", time.Since(began))
 	again("after stage")
-	r.Restart()
+	n.Restart()
 	again("after a restart")
 }
 
@@ -242,36 +242,36 @@ func TestSemanticsOfASparseFile(t *testing.T) {
 
 func TestSemanticsOfPassthrough(t *testing.T) {
 	t.Parallel()
-	r := newStageRig(t, unsealedConfig)
-	if !r.Info().Passthrough {
+	n := startNode(t, unsealedConfig)
+	if !n.Info().Passthrough {
 		testenv.Missing(t, "needs FUSE passthrough: root, and Linux 6.9")
 	}
 	content := noise(5, 9<<20)
-	layFiles(t, r.source("d"), map[string]string{"early": content, "late": content})
-	reached, release := r.holdReads(func(_ string, offset int64) bool { return offset >= 8<<20 })
-	r.stage("d", "--no-wait")
+	layFiles(t, n.source("d"), map[string]string{"early": content, "late": content})
+	reached, release := n.holdReads(func(_ string, offset int64) bool { return offset >= 8<<20 })
+	n.stage("d", "--no-wait")
 	harness.Eventually(t, "the fetch to be under way", reached)
-	early := openUntilTheEnd(t, r.mounted("d", "early"), 0)
+	early := openUntilTheEnd(t, n.mounted("d", "early"), 0)
 	head := make([]byte, 4096)
 	_, err := io.ReadFull(early, head)
 	succeed(t, err)
 	release()
-	r.stage("d")
+	n.stage("d")
 
 	// The kernel refuses to open one file in both ways at once.
-	wantFileContent(t, r.mounted("d", "early"), content)
+	wantFileContent(t, n.mounted("d", "early"), content)
 	tail, err := io.ReadAll(early)
 	succeed(t, err, early.Close())
 	wantSame(t, "the early descriptor reads right", string(head)+string(tail) == content, true)
-	wantSame(t, "passthrough opens", r.Metric("stagefs_passthrough_opens_total"), 0)
-	harness.Eventually(t, "the release", func() bool { return r.Metric("stagefs_open_handles") == 0 })
+	wantSame(t, "passthrough opens", n.Metric("stagefs_passthrough_opens_total"), 0)
+	harness.Eventually(t, "the release", func() bool { return n.Metric("stagefs_open_handles") == 0 })
 
-	served := r.Metric("stagefs_read_bytes_total")
-	openUntilTheEnd(t, r.mounted("d", "late"), 0)
-	wantFileContent(t, r.mounted("d", "late"), content)
-	wantFileContent(t, r.mounted("d", "early"), content)
-	wantSame(t, "passthrough opens", r.Metric("stagefs_passthrough_opens_total"), 3)
-	wantSame(t, "bytes served by the daemon", r.Metric("stagefs_read_bytes_total"), served)
+	served := n.Metric("stagefs_read_bytes_total")
+	openUntilTheEnd(t, n.mounted("d", "late"), 0)
+	wantFileContent(t, n.mounted("d", "late"), content)
+	wantFileContent(t, n.mounted("d", "early"), content)
+	wantSame(t, "passthrough opens", n.Metric("stagefs_passthrough_opens_total"), 3)
+	wantSame(t, "bytes served by the daemon", n.Metric("stagefs_read_bytes_total"), served)
 }
 
 func TestSemanticsOfSpecialFiles(t *testing.T) {

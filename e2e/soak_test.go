@@ -15,17 +15,17 @@ import (
 	"stagefs/internal/testkit/testtree"
 )
 
-// drillLoad is what the serving process holds.
-type drillLoad struct{ goroutines, descriptors, threads float64 }
+// daemonLoad is what the serving process holds.
+type daemonLoad struct{ goroutines, descriptors, threads float64 }
 
-func (d *drill) load() drillLoad {
-	d.t.Helper()
-	tasks, err := os.ReadDir(fmt.Sprintf("/proc/%d/task", d.ServingPID()))
-	d.must(err)
-	return drillLoad{d.Metric("go_goroutines"), d.Metric("process_open_fds"), float64(len(tasks))}
+func (n *node) load() daemonLoad {
+	n.t.Helper()
+	tasks, err := os.ReadDir(fmt.Sprintf("/proc/%d/task", n.ServingPID()))
+	n.must(err)
+	return daemonLoad{n.Metric("go_goroutines"), n.Metric("process_open_fds"), float64(len(tasks))}
 }
 
-func (l drillLoad) within(base, margin drillLoad) error {
+func (l daemonLoad) within(base, margin daemonLoad) error {
 	if l.goroutines > base.goroutines+margin.goroutines || l.descriptors > base.descriptors+margin.descriptors || l.threads > base.threads+margin.threads {
 		return fmt.Errorf("the daemon holds %+v, which is more than %+v above %+v", l, margin, base)
 	}
@@ -33,7 +33,7 @@ func (l drillLoad) within(base, margin drillLoad) error {
 }
 
 func inCrowd(size int, work func(i int) error) <-chan error {
-	return drillGo(func() error {
+	return inBackground(func() error {
 		var crowd sync.WaitGroup
 		errs := make([]error, size)
 		for i := range errs {
@@ -46,38 +46,38 @@ func inCrowd(size int, work func(i int) error) <-chan error {
 
 func TestSoakLeaksNothing(t *testing.T) {
 	t.Parallel()
-	rounds := drillCount(8, 4)
-	d := startDrill(t, "")
-	small, large := d.offer("small", drillSmall), d.offer("large", drillLarge)
+	rounds := shortOr(4, 8)
+	n := startRootNode(t, "")
+	small, large := n.offer("small", smallFiles), n.offer("large", largeFiles)
 	round := func() {
 		readers := inCrowd(4, func(int) error {
-			return errors.Join(checkColdTree(small, drillSmall), checkColdTree(large, drillLarge))
+			return errors.Join(checkColdTree(small, smallFiles), checkColdTree(large, largeFiles))
 		})
 		for _, dataset := range []string{"small", "large"} {
-			d.must(d.stage(t.Context(), dataset, api.StageRequest{Lease: "job", TTLSeconds: 600, Warm: true}))
+			n.must(n.tryStage(t.Context(), dataset, api.StageRequest{Lease: "job", TTLSeconds: 600, Warm: true}))
 		}
-		d.must(d.await("a reader", readers))
-		d.OK("verify", "small@v1")
-		d.OK("release", "job")
-		d.must(os.WriteFile(d.origin("small", "note"), []byte(strconv.Itoa(int(d.nas.Counts().Total()))), 0o644))
-		d.must(d.stage(t.Context(), "small", api.StageRequest{Refresh: true}))
-		if d.stage(t.Context(), "absent", api.StageRequest{}) == nil {
+		n.must(n.await("a reader", readers))
+		n.OK("verify", "small@v1")
+		n.OK("release", "job")
+		n.must(os.WriteFile(n.source("small", "note"), []byte(strconv.Itoa(int(n.nas.Counts().Total()))), 0o644))
+		n.must(n.tryStage(t.Context(), "small", api.StageRequest{Refresh: true}))
+		if n.tryStage(t.Context(), "absent", api.StageRequest{}) == nil {
 			t.Fatal("an absent dataset was staged")
 		}
-		d.evict("small")
-		d.evict("large")
-		d.waitOnlyData(nil)
+		n.evict("small@v1")
+		n.evict("large@v1")
+		n.waitOnlyData(nil)
 	}
 	// The daemon keeps up to 16 idle readers of requests. Each open or close ends one that is spare.
 	empty := testtree.Flat{Files: 1}
-	idle := filepath.Join(d.offer("idle", empty), empty.Path(0))
-	load := func() drillLoad {
+	idle := filepath.Join(n.offer("idle", empty), empty.Path(0))
+	load := func() daemonLoad {
 		for range 16 {
-			f, err := drillOpen(idle)
-			d.must(err)
-			d.must(f.Close())
+			f, err := openUnpolled(idle)
+			n.must(err)
+			n.must(f.Close())
 		}
-		return d.load()
+		return n.load()
 	}
 	round()
 	round()
@@ -85,30 +85,30 @@ func TestSoakLeaksNothing(t *testing.T) {
 	for range rounds {
 		round()
 	}
-	d.waitMetric(0, "stagefs_open_handles")
+	n.waitMetric(0, "stagefs_open_handles")
 	// Go keeps idle threads, so they may stay at a busier moment's number.
-	d.until(func() error { return load().within(base, drillLoad{3, 3, 32}) })
-	t.Logf("before %+v, after %d rounds %+v", base, rounds, d.load())
+	n.until(func() error { return load().within(base, daemonLoad{3, 3, 32}) })
+	t.Logf("before %+v, after %d rounds %+v", base, rounds, n.load())
 }
 
 func TestSoakOfThousandsOfReaders(t *testing.T) {
 	t.Parallel()
-	d := startDrill(t, drillPlain)
-	files := testtree.Flat{Files: drillCount(2000, 700), Size: 600, PerDir: 100, Seed: 11}
-	root := d.offer("crowd", files)
-	d.inodes(root)
-	base := d.load()
+	n := startRootNode(t, plainConfig)
+	files := testtree.Flat{Files: shortOr(700, 2000), Size: 600, PerDir: 100, Seed: 11}
+	root := n.offer("crowd", files)
+	n.inodes(root)
+	base := n.load()
 
-	d.nas.SetFault(testnas.Fault{Hang: true, Ops: []testnas.Op{testnas.Open}})
+	n.nas.SetFault(testnas.Fault{Hang: true, Ops: []testnas.Op{testnas.Open}})
 	readers := inCrowd(files.Files, func(i int) error { return checkColdPath(root, files, i) })
-	harness.Eventually(t, "all readers to wait", func() bool { return d.Metric("go_goroutines") > base.goroutines+float64(files.Files) })
-	t.Logf("idle %+v, with %d readers waiting %+v", base, files.Files, d.load())
-	if err := d.load().within(base, drillLoad{4 * float64(files.Files), 300, 300}); err != nil {
+	harness.Eventually(t, "all readers to wait", func() bool { return n.Metric("go_goroutines") > base.goroutines+float64(files.Files) })
+	t.Logf("idle %+v, with %d readers waiting %+v", base, files.Files, n.load())
+	if err := n.load().within(base, daemonLoad{4 * float64(files.Files), 300, 300}); err != nil {
 		t.Error(err)
 	}
-	d.nas.ClearFault()
-	d.must(d.await("a reader", readers))
-	d.evict("crowd")
-	d.until(func() error { return d.load().within(base, drillLoad{16, 8, 300}) })
-	t.Logf("afterwards %+v", d.load())
+	n.nas.ClearFault()
+	n.must(n.await("a reader", readers))
+	n.evict("crowd@v1")
+	n.until(func() error { return n.load().within(base, daemonLoad{16, 8, 300}) })
+	t.Logf("afterwards %+v", n.load())
 }

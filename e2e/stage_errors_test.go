@@ -20,25 +20,25 @@ import (
 func TestStageNamesWhatFailedAndKeepsTheRest(t *testing.T) {
 	t.Parallel()
 	eachStagingEngine(t, func(t *testing.T, engine string) {
-		r := newEngineRig(t, unsealedConfig, engine)
+		n := startEngineNode(t, unsealedConfig, engine)
 		flat := testtree.Flat{Files: 20, Size: 1000}
-		succeed(t, flat.Write(r.source("d")))
-		layFiles(t, r.source("d"), map[string]string{"secret": "12345"})
-		r.run("stage", "nothing@v1").Want(t, 3, "nothing")
-		r.run("stage", "d@v9").Want(t, 3, "v9")
+		succeed(t, flat.Write(n.source("d")))
+		layFiles(t, n.source("d"), map[string]string{"secret": "12345"})
+		n.Run("stage", "nothing@v1").Want(t, 3, "nothing")
+		n.Run("stage", "d@v9").Want(t, 3, "v9")
 
-		r.nas.SetFault(testnas.Fault{Errno: syscall.EACCES, Prefix: "data/d/v1/secret", Ops: []testnas.Op{testnas.Open}})
-		result := r.run("stage", "d@v1").Want(t, 6, r.nas.Path("data/d/v1/secret"))
+		n.nas.SetFault(testnas.Fault{Errno: syscall.EACCES, Prefix: "sets/d/v1/secret", Ops: []testnas.Op{testnas.Open}})
+		result := n.Run("stage", "d@v1").Want(t, 6, n.nas.Path("sets/d/v1/secret"))
 		wantSame(t, "stdout", result.Stdout, "")
-		status := r.status("d")
+		status := n.status("d")
 		wantSame(t, "state", status.State, api.Failed)
 		wantSame(t, "local bytes", status.LocalBytes, flat.Bytes())
-		succeed(t, flat.CheckAll(r.mounted("d")))
+		succeed(t, flat.CheckAll(n.mounted("d")))
 
-		r.nas.ClearFault()
-		r.nas.Reset()
-		wantSame(t, "state", r.stage("d").State, api.Ready)
-		wantSame(t, "bytes read by the second attempt", r.nas.Counts().BytesRead, 5)
+		n.nas.ClearFault()
+		n.nas.Reset()
+		wantSame(t, "state", n.stage("d").State, api.Ready)
+		wantSame(t, "bytes read by the second attempt", n.nas.Counts().BytesRead, 5)
 	})
 }
 
@@ -47,30 +47,30 @@ func TestStageCompletesShortReads(t *testing.T) {
 	t.Parallel()
 	eachStagingEngine(t, func(t *testing.T, engine string) {
 		for _, nth := range []int64{0, 1} { // every read, and only the first
-			r := newStageRig(t, unsealedConfig, "--engine", engine)
-			succeed(t, testtree.Flat{Files: 1, Size: 4 << 20}.Write(r.source("d")))
-			r.nas.SetFault(testnas.Fault{Short: true, Ops: []testnas.Op{testnas.Read}, Nth: nth})
-			r.stage("d")
-			r.compare("d")
+			n := startNode(t, unsealedConfig, "--engine", engine)
+			succeed(t, testtree.Flat{Files: 1, Size: 4 << 20}.Write(n.source("d")))
+			n.nas.SetFault(testnas.Fault{Short: true, Ops: []testnas.Op{testnas.Read}, Nth: nth})
+			n.stage("d")
+			n.wantSameAsSource("d")
 		}
 	})
 }
 
 func TestStageByAPathIntoAVersion(t *testing.T) {
 	t.Parallel()
-	r := newStageRig(t, "")
-	layFiles(t, r.source("d"), map[string]string{"train/a": "1"})
-	r.run("stage", r.nas.Path("data/d/v1/trian")).Want(t, 3, "trian")
-	wantSame(t, "path", r.Stage(r.nas.Path("data/d/v1/train")), r.mounted("d", "train"))
-	r.run("stage", r.mounted("d", "trian")).Want(t, 3, "trian")
+	n := startNode(t, "")
+	layFiles(t, n.source("d"), map[string]string{"train/a": "1"})
+	n.Run("stage", n.nas.Path("sets/d/v1/trian")).Want(t, 3, "trian")
+	wantSame(t, "path", n.Stage(n.nas.Path("sets/d/v1/train")), n.mounted("d", "train"))
+	n.Run("stage", n.mounted("d", "trian")).Want(t, 3, "trian")
 }
 
 func TestStageRefusesPlacesThatCannotWork(t *testing.T) {
 	t.Parallel()
-	r := newStageRig(t, "")
-	layFiles(t, r.source("d"), map[string]string{"a": "1"})
-	r.stage("d")
-	dir, source := testenv.TempDir(t), r.source("d")
+	n := startNode(t, "")
+	layFiles(t, n.source("d"), map[string]string{"a": "1"})
+	n.stage("d")
+	dir, source := testenv.TempDir(t), n.source("d")
 	newer, foreign := filepath.Join(dir, "newer"), filepath.Join(dir, "foreign")
 	layFiles(t, newer, map[string]string{"format": "stagefs cache format 999\n"})
 	layFiles(t, foreign, map[string]string{"notes": "mine"})
@@ -83,8 +83,8 @@ func TestStageRefusesPlacesThatCannotWork(t *testing.T) {
 		{dir + "/absent", mount, cache, 3, []string{dir + "/absent"}},
 		{source, source + "/mnt", cache, 2, []string{source + "/mnt", "inside"}},
 		{source, mount, source + "/cache", 2, []string{source + "/cache", "inside"}},
-		{source, mount, r.CacheDir, 4, []string{r.CacheDir, "in use"}},
-		{source, r.Mount, cache, 4, []string{r.Mount, "another stagefs"}},
+		{source, mount, n.CacheDir, 4, []string{n.CacheDir, "in use"}},
+		{source, n.Mount, cache, 4, []string{n.Mount, "another stagefs"}},
 		{source, mount, newer, 2, []string{newer, "newer", "999"}},
 		{source, mount, foreign, 2, []string{foreign, "notes"}},
 	} {
@@ -97,12 +97,12 @@ func TestStageRefusesPlacesThatCannotWork(t *testing.T) {
 	mounts, err := testenv.Mounts(dir)
 	succeed(t, err)
 	wantSame(t, "mounts left", len(mounts), 0)
-	r.compare("d")
+	n.wantSameAsSource("d")
 }
 
 func TestStageCarriesAnyByteInAName(t *testing.T) {
 	t.Parallel()
-	r := newStageRig(t, "")
+	n := startNode(t, "")
 	const dataset = "caf\xe9 \"x\"\n\x1b[31m\\%s"
 	files := map[string]string{strings.Repeat("\xff", 255): "longest"}
 	for b := 1; b < 256; b++ {
@@ -110,44 +110,44 @@ func TestStageCarriesAnyByteInAName(t *testing.T) {
 			files[string([]byte{'n', byte(b)})] = string([]byte{byte(b)})
 		}
 	}
-	layFiles(t, r.source(dataset), files)
-	status := r.stage(dataset)
+	layFiles(t, n.source(dataset), files)
+	status := n.stage(dataset)
 	wantSame(t, "dataset", status.Dataset, dataset)
-	wantSame(t, "path", string(status.Path), r.mounted(dataset))
-	wantSame(t, "printed path", r.Stage(dataset+"@v1"), r.mounted(dataset))
-	wantOnlyFiles(t, r.mounted(dataset), files)
+	wantSame(t, "path", string(status.Path), n.mounted(dataset))
+	wantSame(t, "printed path", n.Stage(dataset+"@v1"), n.mounted(dataset))
+	wantOnlyFiles(t, n.mounted(dataset), files)
 
-	listed := harness.JSON[api.StatusList](t, r.run("ls", "--json").Want(t, 0))
+	listed := harness.JSON[api.StatusList](t, n.Run("ls", "--json").Want(t, 0))
 	if !slices.ContainsFunc(listed.Versions, func(s api.Status) bool { return s.Dataset == text.Raw(dataset) }) {
 		t.Errorf("ls lacks the dataset: %+v", listed)
 	}
 	for _, command := range []string{"ls", "status"} {
-		if out := r.OK(command) + r.Log(); strings.Contains(out, "\x1b") {
+		if out := n.OK(command) + n.Log(); strings.Contains(out, "\x1b") {
 			t.Errorf("%s or the log passes an escape sequence on: %q", command, out)
 		}
 	}
-	wantSame(t, "files in the metrics", r.Metric("stagefs_version_files"), float64(len(files)))
+	wantSame(t, "files in the metrics", n.Metric("stagefs_version_files"), float64(len(files)))
 }
 
 func TestStageExpectsADigest(t *testing.T) {
 	t.Parallel()
-	r := newStageRig(t, unsealedConfig)
-	layFiles(t, r.source("d"), map[string]string{"a": "one", "b/c": "two"})
-	layFiles(t, r.source("copy"), map[string]string{"a": "one", "b/c": "two"})
-	layFiles(t, r.source("content"), map[string]string{"a": "one", "b/c": "twO"})
-	layFiles(t, r.source("name"), map[string]string{"a": "one", "b/d": "two"})
-	digest := r.stage("d").Digest
-	r.stage("copy", "--expect", digest)
-	r.stage("d", "--expect", digest)
+	n := startNode(t, unsealedConfig)
+	layFiles(t, n.source("d"), map[string]string{"a": "one", "b/c": "two"})
+	layFiles(t, n.source("copy"), map[string]string{"a": "one", "b/c": "two"})
+	layFiles(t, n.source("content"), map[string]string{"a": "one", "b/c": "twO"})
+	layFiles(t, n.source("name"), map[string]string{"a": "one", "b/d": "two"})
+	digest := n.stage("d").Digest
+	n.stage("copy", "--expect", digest)
+	n.stage("d", "--expect", digest)
 	for _, other := range []string{"content", "name", "name"} { // the last is ready already
-		wantSame(t, "stdout", r.run("stage", other+"@v1", "--expect", digest).Want(t, 9, digest).Stdout, "")
+		wantSame(t, "stdout", n.Run("stage", other+"@v1", "--expect", digest).Want(t, 9, digest).Stdout, "")
 	}
-	r.run("stage", "d@v1", "--expect", "sha256:12").Want(t, 2, "digest")
+	n.Run("stage", "d@v1", "--expect", "sha256:12").Want(t, 2, "digest")
 }
 
 func TestStageOnlyASplit(t *testing.T) {
 	t.Parallel()
-	r := newStageRig(t, unsealedConfig)
+	n := startNode(t, unsealedConfig)
 	files := map[string]string{"train/a.jpg": noise(1, 10), "train/x/b.jpg": noise(2, 20), "val/c.jpg": noise(3, 40), "val/d.txt": noise(4, 80)}
 	for _, c := range []struct {
 		dataset string
@@ -158,38 +158,38 @@ func TestStageOnlyASplit(t *testing.T) {
 		{"b", []string{"--exclude", "val"}, 30},
 		{"c", []string{"--include", "*.jpg", "--exclude", "train/x"}, 50},
 	} {
-		layFiles(t, r.source(c.dataset), files)
-		r.nas.Reset()
-		status := r.stage(c.dataset, c.flags...)
+		layFiles(t, n.source(c.dataset), files)
+		n.nas.Reset()
+		status := n.stage(c.dataset, c.flags...)
 		wantSame(t, "state", status.State, api.Partial)
 		wantSame(t, "local bytes", status.LocalBytes, c.bytes)
-		wantBytesRead(t, r.nas, c.bytes)
-		wantOnlyFiles(t, r.mounted(c.dataset), files)
-		wantSame(t, "state after a whole stage", r.stage(c.dataset).State, api.Ready)
-		wantBytesRead(t, r.nas, 150)
+		wantBytesRead(t, n.nas, c.bytes)
+		wantOnlyFiles(t, n.mounted(c.dataset), files)
+		wantSame(t, "state after a whole stage", n.stage(c.dataset).State, api.Ready)
+		wantBytesRead(t, n.nas, 150)
 	}
-	layFiles(t, r.source("e"), files)
-	r.run("stage", "e@v1", "--include", "tset/**").Want(t, 0, "no file matches")
-	if result := r.run("stage", "e@v1", "--include", "val").Want(t, 0); strings.Contains(result.Stderr, "no file matches") {
+	layFiles(t, n.source("e"), files)
+	n.Run("stage", "e@v1", "--include", "tset/**").Want(t, 0, "no file matches")
+	if result := n.Run("stage", "e@v1", "--include", "val").Want(t, 0); strings.Contains(result.Stderr, "no file matches") {
 		t.Errorf("want no word of the earlier request's mistake: %v", result)
 	}
-	r.run("stage", "e@v1", "--include", "[").Want(t, 2, "pattern")
+	n.Run("stage", "e@v1", "--include", "[").Want(t, 2, "pattern")
 }
 
 func TestStageASplitThatIsMadeOfLinks(t *testing.T) {
 	t.Parallel()
-	r := newStageRig(t, unsealedConfig)
+	n := startNode(t, unsealedConfig)
 	wanted := map[string]string{"soft": noise(1, 10), "chain": noise(2, 20), "dir/c": noise(3, 40), "hard": noise(4, 80)}
-	layFiles(t, r.source("d", "all"), map[string]string{"a": wanted["soft"], "b": wanted["chain"], "sub/c": wanted["dir/c"], "d": wanted["hard"], "unused": noise(5, 160)})
-	val := r.source("d", "val")
-	succeed(t, os.Mkdir(val, 0o755), os.Link(r.source("d", "all/d"), val+"/hard"), os.Symlink("b", r.source("d", "all/link")),
-		os.Symlink("all", r.source("d", "alias")), os.Symlink("../alias/a", val+"/soft"), os.Symlink("../all/link", val+"/chain"), os.Symlink("../all/sub", val+"/dir"))
-	_, err := os.Stat(r.mounted("d", "all/d")) // so that the node knows the file by its other name first
+	layFiles(t, n.source("d", "all"), map[string]string{"a": wanted["soft"], "b": wanted["chain"], "sub/c": wanted["dir/c"], "d": wanted["hard"], "unused": noise(5, 160)})
+	val := n.source("d", "val")
+	succeed(t, os.Mkdir(val, 0o755), os.Link(n.source("d", "all/d"), val+"/hard"), os.Symlink("b", n.source("d", "all/link")),
+		os.Symlink("all", n.source("d", "alias")), os.Symlink("../alias/a", val+"/soft"), os.Symlink("../all/link", val+"/chain"), os.Symlink("../all/sub", val+"/dir"))
+	_, err := os.Stat(n.mounted("d", "all/d")) // so that the node knows the file by its other name first
 	succeed(t, err)
-	wantSame(t, "local bytes", r.stage("d", "--include", "val").LocalBytes, 150)
-	r.nas.Reset()
+	wantSame(t, "local bytes", n.stage("d", "--include", "val").LocalBytes, 150)
+	n.nas.Reset()
 	for name, content := range wanted {
-		wantFileContent(t, r.mounted("d", "val", name), content)
+		wantFileContent(t, n.mounted("d", "val", name), content)
 	}
-	wantBytesRead(t, r.nas, 0)
+	wantBytesRead(t, n.nas, 0)
 }

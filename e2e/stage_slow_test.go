@@ -30,18 +30,18 @@ func TestSlowFileOver4GiB(t *testing.T) {
 func TestSlowPublicationOf100000Files(t *testing.T) {
 	t.Parallel()
 	flat := testtree.Flat{Files: 100_000, Size: 2048}
-	nas := testnas.New(t, testnas.Options{Synthetic: &flat, SyntheticAt: "data/d/v1", Timeout: time.Minute})
-	publisher := stageRigOn(t, nas, unsealedConfig)
-	shelf := testnas.New(t, testnas.Options{Timeout: time.Minute})
-	published := harness.JSON[api.Published](t, publisher.run("publish", "d@v1", "--data", "--json", "--to", shelf.Backing).Want(t, 0))
+	nas := testnas.New(t, testnas.Options{Synthetic: &flat, SyntheticAt: "sets/d/v1", Timeout: time.Minute})
+	publisher := startNodeOn(t, nas, unsealedConfig)
+	publications := testnas.New(t, testnas.Options{Timeout: time.Minute})
+	published := harness.JSON[api.Published](t, publisher.Run("publish", "d@v1", "--data", "--json", "--to", publications.Backing).Want(t, 0))
 	logRequests(t, "100000 files as tree", nas.Counts(), 1)
 	publisher.Stop()
 	nas.Unmount()
 	nas.Remount()
-	node := stageRigOn(t, nas, unsealedConfig, "--published", shelf.Dir)
+	peer := startNodeOn(t, nas, unsealedConfig, "--published", publications.Dir)
 	nas.Reset()
-	wantSame(t, "origin", node.stage("d", "--expect", published.Digest).Origin, "publication")
-	counts := shelf.Counts()
+	wantSame(t, "origin", peer.stage("d", "--expect", published.Digest).Origin, "publication")
+	counts := publications.Counts()
 	wantSame(t, "opens of source files", nas.Counts().Ops[testnas.Open], 0)
 	for op, n := range nas.Counts().Ops {
 		counts.Ops[op] += n
@@ -50,6 +50,6 @@ func TestSlowPublicationOf100000Files(t *testing.T) {
 		t.Errorf("%d metadata requests", counts.Metadata())
 	}
 	for i := 0; i < flat.Files; i += 997 {
-		succeed(t, flat.CheckFile(node.mounted("d"), i))
+		succeed(t, flat.CheckFile(peer.mounted("d"), i))
 	}
 }

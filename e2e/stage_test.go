@@ -34,31 +34,31 @@ func eachStagingEngine(t *testing.T, test func(t *testing.T, engine string)) {
 func TestStageRandomTreesMatchTheirSource(t *testing.T) {
 	t.Parallel()
 	eachStagingEngine(t, func(t *testing.T, engine string) {
-		r := newEngineRig(t, unsealedConfig, engine)
-		wantSame(t, "engine", r.Info().Engine, engine)
+		n := startEngineNode(t, unsealedConfig, engine)
+		wantSame(t, "engine", n.Info().Engine, engine)
 		for i, name := range []string{"unstaged", "staging", "unsealed"} {
-			succeed(t, testtree.Random{Seed: uint64(10*len(engine) + i), Entries: shortOr(30, 120)}.Write(r.source(name)))
+			succeed(t, testtree.Random{Seed: uint64(10*len(engine) + i), Entries: shortOr(30, 120)}.Write(n.source(name)))
 		}
-		r.compare("unstaged")
+		n.wantSameAsSource("unstaged")
 
 		// The version cannot become ready while this file is held.
-		layFiles(t, r.source("staging"), map[string]string{"held": "last"})
-		reached, release := r.holdReads(func(path string, _ int64) bool { return path == "data/staging/v1/held" })
-		r.stage("staging", "--no-wait")
+		layFiles(t, n.source("staging"), map[string]string{"held": "last"})
+		reached, release := n.holdReads(func(path string, _ int64) bool { return path == "sets/staging/v1/held" })
+		n.stage("staging", "--no-wait")
 		var readers errgroup.Group
-		readers.Go(func() error { return testtree.Compare(r.source("staging"), r.mounted("staging"), testtree.SkipRoot) })
+		readers.Go(func() error { return testtree.Compare(n.source("staging"), n.mounted("staging"), testtree.SkipRoot) })
 		harness.Eventually(t, "the held read", reached)
-		succeed(t, testtree.Compare(r.source("staging"), r.mounted("staging"), testtree.SkipRoot, testtree.SkipContent))
-		wantSame(t, "state", r.status("staging").State, api.Staging)
+		succeed(t, testtree.Compare(n.source("staging"), n.mounted("staging"), testtree.SkipRoot, testtree.SkipContent))
+		wantSame(t, "state", n.status("staging").State, api.Staging)
 		release()
 		succeed(t, readers.Wait())
 
 		for _, name := range []string{"unstaged", "staging", "unsealed"} {
-			status := r.stage(name)
+			status := n.stage(name)
 			wantSame(t, name+" state", status.State, api.Ready)
 			wantSame(t, name+" served", status.Served, "main")
 			wantSame(t, name+" local bytes", status.LocalBytes, status.Bytes)
-			r.compare(name)
+			n.wantSameAsSource(name)
 		}
 	})
 }
@@ -67,10 +67,10 @@ func TestStageSealedTreesMatchTheirSource(t *testing.T) {
 	t.Parallel()
 	testenv.NeedRoot(t)
 	eachStagingEngine(t, func(t *testing.T, engine string) {
-		r := newEngineRig(t, sealedConfig, engine)
-		succeed(t, testtree.Random{Seed: uint64(len(engine)), Entries: shortOr(30, 120)}.Write(r.source("d")))
-		wantSame(t, "served", r.stage("d").Served, "sealed")
-		r.compare("d")
+		n := startEngineNode(t, sealedConfig, engine)
+		succeed(t, testtree.Random{Seed: uint64(len(engine)), Entries: shortOr(30, 120)}.Write(n.source("d")))
+		wantSame(t, "served", n.stage("d").Served, "sealed")
+		n.wantSameAsSource("d")
 	})
 }
 
@@ -99,29 +99,29 @@ func TestStageLeavesNothingToAskOfTheNAS(t *testing.T) {
 	for name, config := range map[string]string{"default": "", "sealed": sealedConfig, "unsealed": unsealedConfig} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			r := newStageRig(t, config)
-			succeed(t, testtree.Random{Seed: 7, Entries: 40}.Write(r.source("d")))
-			wantSame(t, "printed path", r.Stage("d@v1"), r.mounted("d"))
-			digest := r.status("d").Digest
+			n := startNode(t, config)
+			succeed(t, testtree.Random{Seed: 7, Entries: 40}.Write(n.source("d")))
+			wantSame(t, "printed path", n.Stage("d@v1"), n.mounted("d"))
+			digest := n.status("d").Digest
 			walk := func(when string) {
 				t.Helper()
-				r.nas.Reset()
-				r.compare("d")
-				if _, err := os.Stat(r.mounted("d", "absent")); !os.IsNotExist(err) {
+				n.nas.Reset()
+				n.wantSameAsSource("d")
+				if _, err := os.Stat(n.mounted("d", "absent")); !os.IsNotExist(err) {
 					t.Errorf("%s, an absent name gives %v", when, err)
 				}
-				if counts := r.nas.Counts(); counts.Total() != 0 {
+				if counts := n.nas.Counts(); counts.Total() != 0 {
 					t.Errorf("%s, a walk asked the NAS for %v", when, counts.Ops)
 				}
 			}
 			walk("after stage")
-			r.Restart()
+			n.Restart()
 			walk("after a restart")
-			r.Stop()
-			r.nas.Unmount()
-			r.Start()
-			r.compare("d")
-			status := r.stage("d")
+			n.Stop()
+			n.nas.Unmount()
+			n.Start()
+			n.wantSameAsSource("d")
+			status := n.stage("d")
 			wantSame(t, "state without the NAS", status.State, api.Ready)
 			wantSame(t, "digest", status.Digest, digest)
 		})
@@ -130,69 +130,69 @@ func TestStageLeavesNothingToAskOfTheNAS(t *testing.T) {
 
 func TestStageOnDemandFetchesOnlyWhatIsAsked(t *testing.T) {
 	t.Parallel()
-	r := newStageRig(t, unsealedConfig)
+	n := startNode(t, unsealedConfig)
 	flat := testtree.Flat{Files: 200, Size: 5000, PerDir: 100}
-	succeed(t, flat.Write(r.source("d")))
+	succeed(t, flat.Write(n.source("d")))
 	big := noise(1, 24<<20)
-	layFiles(t, r.source("d"), map[string]string{"big": big})
+	layFiles(t, n.source("d"), map[string]string{"big": big})
 
-	succeed(t, flat.CheckFile(r.mounted("d"), 7))
-	counts := r.nas.Counts()
+	succeed(t, flat.CheckFile(n.mounted("d"), 7))
+	counts := n.nas.Counts()
 	wantSame(t, "bytes read for one file", counts.BytesRead, flat.Size)
 	wantSame(t, "listings for one file", counts.Ops[testnas.Readdir], 0)
-	wantSame(t, "opens of other files", r.nas.Opens("data")-r.nas.Opens("data/d/v1/"+flat.Path(7)), 0)
-	status := r.status("d")
+	wantSame(t, "opens of other files", n.nas.Opens("sets")-n.nas.Opens("sets/d/v1/"+flat.Path(7)), 0)
+	status := n.status("d")
 	wantSame(t, "state", status.State, api.Partial)
 	wantSame(t, "files indexed", status.Files, 1)
 
-	r.nas.Reset()
-	entries, err := os.ReadDir(r.mounted("d", flat.DirName(1)))
+	n.nas.Reset()
+	entries, err := os.ReadDir(n.mounted("d", flat.DirName(1)))
 	succeed(t, err)
 	wantSame(t, "entries", len(entries), 100)
-	wantSame(t, "bytes read for a listing", r.nas.Counts().BytesRead, 0)
-	wantSame(t, "files indexed", r.status("d").Files, 101)
+	wantSame(t, "bytes read for a listing", n.nas.Counts().BytesRead, 0)
+	wantSame(t, "files indexed", n.status("d").Files, 101)
 
-	f, err := os.Open(r.mounted("d", "big"))
+	f, err := os.Open(n.mounted("d", "big"))
 	succeed(t, err)
 	defer f.Close()
 	part := make([]byte, 100)
 	_, err = f.ReadAt(part, 13<<20)
 	succeed(t, err)
 	wantSame(t, "a range", string(part), big[13<<20:][:100])
-	if read := r.nas.Counts().BytesRead; read > 8<<20 {
+	if read := n.nas.Counts().BytesRead; read > 8<<20 {
 		t.Errorf("100 bytes of a large file cost %d", read)
 	}
 }
 
 func TestStageMissOvertakesThePrefetch(t *testing.T) {
 	t.Parallel()
-	r := newStageRig(t, unsealedConfig)
+	n := startNode(t, unsealedConfig)
 	flat := testtree.Flat{Files: 1000, Size: 100, PerDir: 500}
-	succeed(t, flat.Write(r.source("d")))
+	succeed(t, flat.Write(n.source("d")))
 	last := flat.Files - 1
-	reached, release := r.holdReads(func(path string, _ int64) bool { return !strings.HasSuffix(path, flat.Path(last)) })
-	r.stage("d", "--no-wait")
+	reached, release := n.holdReads(func(path string, _ int64) bool { return !strings.HasSuffix(path, flat.Path(last)) })
+	n.stage("d", "--no-wait")
 	harness.Eventually(t, "the prefetch to start", reached)
-	result := harness.Run(t, harness.Command{Program: "cat", Args: []string{r.mounted("d", flat.Path(last))}, Timeout: 20 * time.Second}).Want(t, 0)
+	result := harness.Run(t, harness.Command{Program: "cat", Args: []string{n.mounted("d", flat.Path(last))}, Timeout: 20 * time.Second}).Want(t, 0)
 	wantSame(t, "size", int64(len(result.Stdout)), flat.Size)
 	succeed(t, flat.Check([]byte(result.Stdout), last, 0))
-	r.run("stage", "d@v1", "--timeout", "100ms").Want(t, 5)
+	n.Run("stage", "d@v1", "--timeout", "100ms").Want(t, 5)
 	release()
-	r.WaitState("d@v1", api.Ready)
+	n.WaitState("d@v1", api.Ready)
 }
 
 func TestStageConcurrentRequestsShareOneRun(t *testing.T) {
 	t.Parallel()
-	r := newStageRig(t, unsealedConfig)
+	n := startNode(t, unsealedConfig)
 	flat := testtree.Flat{Files: 100, Size: 20_000}
-	succeed(t, flat.Write(r.source("d")))
-	_, release := r.holdReads(func(string, int64) bool { return true })
+	succeed(t, flat.Write(n.source("d")))
+	_, release := n.holdReads(func(string, int64) bool { return true })
 	var clients errgroup.Group
 	waiting := make(chan struct{}, 8)
 	for range cap(waiting) {
 		clients.Go(func() error {
 			told := false
-			list, err := r.Client.Stage(t.Context(), api.StageRequest{Refs: []text.Raw{"d@v1"}}, func([]api.Status) {
+			list, err := n.Client.Stage(t.Context(), api.StageRequest{Refs: []text.Raw{"d@v1"}}, func([]api.Status) {
 				if !told {
 					told = true
 					waiting <- struct{}{}
@@ -207,65 +207,65 @@ func TestStageConcurrentRequestsShareOneRun(t *testing.T) {
 	harness.Eventually(t, "all clients to wait", func() bool { return len(waiting) == cap(waiting) })
 	release()
 	succeed(t, clients.Wait())
-	wantBytesRead(t, r.nas, flat.Bytes())
-	wantSame(t, "opens", r.nas.Opens("data"), int64(flat.Files))
-	wantSame(t, "runs", r.Metric("stagefs_staging_duration_seconds_count"), 1)
+	wantBytesRead(t, n.nas, flat.Bytes())
+	wantSame(t, "opens", n.nas.Opens("sets"), int64(flat.Files))
+	wantSame(t, "runs", n.Metric("stagefs_staging_duration_seconds_count"), 1)
 }
 
 func TestStageResumesAfterAnInterruption(t *testing.T) {
 	t.Parallel()
 	eachStagingEngine(t, func(t *testing.T, engine string) {
 		for _, how := range []string{"stop", "kill"} {
-			r := newEngineRig(t, unsealedConfig, engine)
+			n := startEngineNode(t, unsealedConfig, engine)
 			flat := testtree.Flat{Files: 60, Size: 50_000}
-			succeed(t, flat.Write(r.source("d")))
-			layFiles(t, r.source("d"), map[string]string{"zz": "held"})
-			r.stage("d", "--exclude", "zz", "--exclude", flat.FileName(59))
-			r.nas.SetFault(testnas.Fault{Hang: true, Prefix: "data/d/v1/zz", Ops: []testnas.Op{testnas.Read}})
-			r.stage("d", "--no-wait")
-			harness.Eventually(t, "all but one file", func() bool { return r.status("d").LocalBytes == flat.Bytes() })
+			succeed(t, flat.Write(n.source("d")))
+			layFiles(t, n.source("d"), map[string]string{"zz": "held"})
+			n.stage("d", "--exclude", "zz", "--exclude", flat.FileName(59))
+			n.nas.SetFault(testnas.Fault{Hang: true, Prefix: "sets/d/v1/zz", Ops: []testnas.Op{testnas.Read}})
+			n.stage("d", "--no-wait")
+			harness.Eventually(t, "all but one file", func() bool { return n.status("d").LocalBytes == flat.Bytes() })
 			unsynced := int64(0)
 			if how == "stop" {
-				r.Stop()
+				n.Stop()
 			} else {
-				r.Kill()
+				n.Kill()
 				unsynced = flat.Size
 			}
-			r.nas.ClearFault()
-			r.nas.Reset()
-			r.Start()
-			wantSame(t, "state", r.stage("d").State, api.Ready)
-			if read := r.nas.Counts().BytesRead; read > unsynced+100 {
+			n.nas.ClearFault()
+			n.nas.Reset()
+			n.Start()
+			wantSame(t, "state", n.stage("d").State, api.Ready)
+			if read := n.nas.Counts().BytesRead; read > unsynced+100 {
 				t.Errorf("after a %s, %d of %d bytes were fetched again", how, read, flat.Bytes())
 			}
-			r.compare("d")
+			n.wantSameAsSource("d")
 		}
 	})
 }
 
 func TestStageCountsInMetrics(t *testing.T) {
 	t.Parallel()
-	r := newStageRig(t, unsealedConfig)
-	layFiles(t, r.source("d"), map[string]string{"a": noise(1, 3000), "b": noise(2, 5000)})
+	n := startNode(t, unsealedConfig)
+	layFiles(t, n.source("d"), map[string]string{"a": noise(1, 3000), "b": noise(2, 5000)})
 	metric := func(name string, labels ...string) float64 {
 		t.Helper()
-		return r.Metric("stagefs_"+name, append(labels, "dataset=d", "version=v1")...)
+		return n.Metric("stagefs_"+name, append(labels, "dataset=d", "version=v1")...)
 	}
-	wantFileContent(t, r.mounted("d", "a"), noise(1, 3000))
+	wantFileContent(t, n.mounted("d", "a"), noise(1, 3000))
 	wantSame(t, "missed opens", metric("opens_total", "result=miss"), 1)
 	wantSame(t, "missed bytes", metric("read_bytes_total", "result=miss"), 3000)
 	wantSame(t, "bytes on demand", metric("source_bytes_total", "reason=demand"), 3000)
-	r.stage("d")
+	n.stage("d")
 	waited := metric("miss_wait_seconds_total")
-	wantFileContent(t, r.mounted("d", "b"), noise(2, 5000))
+	wantFileContent(t, n.mounted("d", "b"), noise(2, 5000))
 	wantSame(t, "hit opens", metric("opens_total", "result=hit"), 1)
 	wantSame(t, "hit bytes", metric("read_bytes_total", "result=hit"), 5000)
 	wantSame(t, "prefetched bytes", metric("source_bytes_total", "reason=prefetch"), 5000)
-	wantSame(t, "opens of the source", metric("source_ops_total", "op=open"), float64(r.nas.Opens("data")))
+	wantSame(t, "opens of the source", metric("source_ops_total", "op=open"), float64(n.nas.Opens("sets")))
 	wantSame(t, "time waited", metric("miss_wait_seconds_total"), waited)
 	wantSame(t, "local bytes", metric("version_local_bytes"), 8000)
 	wantSame(t, "ready", metric("version_state", "state=ready"), 1)
 	if waited <= 0 || metric("metadata_ops_total", "result=miss") == 0 || metric("metadata_ops_total", "result=hit") == 0 {
-		t.Errorf("waited %v s; metadata: %v", waited, r.Metrics().Select("stagefs_metadata_ops_total"))
+		t.Errorf("waited %v s; metadata: %v", waited, n.Metrics().Select("stagefs_metadata_ops_total"))
 	}
 }

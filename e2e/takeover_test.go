@@ -23,49 +23,49 @@ import (
 	"stagefs/internal/testkit/testtree"
 )
 
-func (d *drill) needResend() {
-	d.t.Helper()
-	if !d.Info().Resend {
-		testenv.Missing(d.t, "the kernel cannot send FUSE requests again")
+func (n *node) needResend() {
+	n.t.Helper()
+	if !n.Info().Resend {
+		testenv.Missing(n.t, "the kernel cannot send FUSE requests again")
 	}
 }
 
-func (d *drill) needPassthrough() {
-	d.t.Helper()
-	if !d.Info().Passthrough {
-		testenv.Missing(d.t, "the kernel has no FUSE passthrough")
+func (n *node) needPassthrough() {
+	n.t.Helper()
+	if !n.Info().Passthrough {
+		testenv.Missing(n.t, "the kernel has no FUSE passthrough")
 	}
 }
 
 func TestTakeoverSealsWhatWasWaitingForThat(t *testing.T) {
 	t.Parallel()
-	d := startDrill(t, "warm = false\n")
-	file := d.open(filepath.Join(d.offer("data", drillSmall), drillSmall.Path(0)))
-	d.Stage("data@v1")
-	d.wantServed("data", "main")
-	d.Replace(syscall.SIGUSR2)
-	d.must(file.Close())
-	harness.Eventually(t, "the version to be sealed", func() bool { return d.Status("data@v1").Served == "sealed" })
+	n := startRootNode(t, "warm = false\n")
+	file := n.open(filepath.Join(n.offer("data", smallFiles), smallFiles.Path(0)))
+	n.Stage("data@v1")
+	n.wantServed("data", "main")
+	n.Replace(syscall.SIGUSR2)
+	n.must(file.Close())
+	harness.Eventually(t, "the version to be sealed", func() bool { return n.Status("data@v1").Served == "sealed" })
 }
 
 func TestTakeoverOfManyKillsUnderReaders(t *testing.T) {
-	d := startDrill(t, "warm = false\n")
-	d.needResend()
+	n := startRootNode(t, "warm = false\n")
+	n.needResend()
 	shards := testtree.Flat{Files: 3, Size: 2<<20 + 4097, Seed: 3}
 	unstaged := testtree.Flat{Files: 1500, Size: 5000, PerDir: 50, Seed: 4}
 	// Large files beside them keep small ones on the main mount.
-	d.must(shards.Write(d.origin("main", "shards")))
+	n.must(shards.Write(n.source("main", "shards")))
 	targets := []struct {
 		root  string
 		files testtree.Flat
 	}{
-		{d.ready("main", drillSmall), drillSmall}, {d.ready("sealed", drillSmall), drillSmall},
-		{d.ready("shards", shards), shards}, {d.offer("unstaged", unstaged), unstaged},
+		{n.ready("main", smallFiles), smallFiles}, {n.ready("sealed", smallFiles), smallFiles},
+		{n.ready("shards", shards), shards}, {n.offer("unstaged", unstaged), unstaged},
 	}
-	d.wantServed("sealed", "sealed")
-	passthrough := d.Info().Passthrough
+	n.wantServed("sealed", "sealed")
+	passthrough := n.Info().Passthrough
 	if passthrough {
-		d.wantServed("main", "main")
+		n.wantServed("main", "main")
 	}
 
 	var readers sync.WaitGroup
@@ -83,19 +83,19 @@ func TestTakeoverOfManyKillsUnderReaders(t *testing.T) {
 			}
 		})
 	}
-	kills, random := drillCount(100, 8), rand.New(rand.NewPCG(2, 0))
+	kills, random := shortOr(8, 100), rand.New(rand.NewPCG(2, 0))
 	var pauses []time.Duration
 	for range kills {
 		time.Sleep(time.Duration(random.IntN(20)) * time.Millisecond)
-		old, began := d.ServingPID(), time.Now()
-		d.must(syscall.Kill(old, syscall.SIGKILL))
-		d.waitSuccessor(old)
-		d.must(d.await("a read", drillGo(func() error { return checkColdPath(targets[0].root, drillSmall, 0) })))
+		old, began := n.ServingPID(), time.Now()
+		n.must(syscall.Kill(old, syscall.SIGKILL))
+		n.waitSuccessor(old)
+		n.must(n.await("a read", inBackground(func() error { return checkColdPath(targets[0].root, smallFiles, 0) })))
 		pauses = append(pauses, time.Since(began))
 	}
-	d.must(checkColdPath(targets[2].root, shards, 0))
+	n.must(checkColdPath(targets[2].root, shards, 0))
 	stop.Store(true)
-	d.must(d.await("a reader", drillGo(func() error { readers.Wait(); return errors.Join(failures...) })))
+	n.must(n.await("a reader", inBackground(func() error { readers.Wait(); return errors.Join(failures...) })))
 
 	var total int64
 	for r := range reads {
@@ -109,19 +109,19 @@ func TestTakeoverOfManyKillsUnderReaders(t *testing.T) {
 	if median >= time.Second {
 		t.Errorf("the median pause is %v, want under 1s", median)
 	}
-	if passthrough && d.Metric("stagefs_passthrough_opens_total", "dataset=shards") == 0 {
+	if passthrough && n.Metric("stagefs_passthrough_opens_total", "dataset=shards") == 0 {
 		t.Error("the last successor does not use passthrough")
 	}
-	d.waitMetric(float64(kills), "stagefs_takeovers")
-	d.waitMetric(0, "stagefs_open_handles")
+	n.waitMetric(float64(kills), "stagefs_takeovers")
+	n.waitMetric(0, "stagefs_open_handles")
 	for _, dataset := range []string{"main", "sealed", "shards", "unstaged"} {
-		d.evict(dataset)
+		n.evict(dataset + "@v1")
 	}
-	d.waitOnlyData(nil)
+	n.waitOnlyData(nil)
 }
 
-// drillHolder is what a job holds on to in one version.
-type drillHolder struct {
+// holder is what a job holds on to in one version.
+type holder struct {
 	root, bind string
 	files      testtree.Flat
 	file       *os.File
@@ -129,20 +129,20 @@ type drillHolder struct {
 	shell      int // a process whose working directory is the version
 }
 
-func (d *drill) hold(root string, files testtree.Flat) drillHolder {
-	d.t.Helper()
-	h := drillHolder{root: root, files: files, bind: testenv.TempDir(d.t), file: d.open(filepath.Join(root, files.Path(0)))}
+func (n *node) hold(root string, files testtree.Flat) holder {
+	n.t.Helper()
+	h := holder{root: root, files: files, bind: testenv.TempDir(n.t), file: n.open(filepath.Join(root, files.Path(0)))}
 	var err error
 	h.mapping, err = unix.Mmap(int(h.file.Fd()), 0, int(files.Size), unix.PROT_READ, unix.MAP_SHARED)
-	d.must(err)
-	d.t.Cleanup(func() { _ = unix.Munmap(h.mapping) })
-	d.must(unix.Mount(root, h.bind, "", unix.MS_BIND, ""))
-	h.shell, _ = d.spawn(harness.Command{Program: "sleep", Args: []string{"600"}, Dir: root})
+	n.must(err)
+	n.t.Cleanup(func() { _ = unix.Munmap(h.mapping) })
+	n.must(unix.Mount(root, h.bind, "", unix.MS_BIND, ""))
+	h.shell, _ = n.spawn(harness.Command{Program: "sleep", Args: []string{"600"}, Dir: root})
 	return h
 }
 
 // checkMapping has the kernel touch the pages, so that a bad one is an error and not a SIGBUS.
-func (h drillHolder) checkMapping() error {
+func (h holder) checkMapping() error {
 	fd, err := unix.MemfdCreate("copy", unix.MFD_CLOEXEC)
 	if err != nil {
 		return err
@@ -155,7 +155,7 @@ func (h drillHolder) checkMapping() error {
 	return errors.Join(dropped, wrote, read, h.files.Check(data, 0, 0))
 }
 
-func (h drillHolder) check() error {
+func (h holder) check() error {
 	return errors.Join(
 		checkColdFile(h.file, h.files, 0), h.checkMapping(),
 		checkColdPath(h.root, h.files, 0), // a second open must agree with the first about passthrough
@@ -168,129 +168,129 @@ func TestTakeoverKeepsWhatJobsHold(t *testing.T) {
 		harness.Run(t, harness.Command{Program: "cp", Args: []string{"--remove-destination", harness.Binary(t), binary}}).Want(t, 0)
 	}
 	install()
-	d := newDrill(t, harness.Options{Env: trigger.env(), Wrapper: []string{"sh", "-c", `shift; exec "$0" "$@"`, binary}})
-	d.Start()
-	d.needResend()
-	leader := d.PID()
-	holders := []drillHolder{
-		d.hold(d.ready("sealed", drillSmall), drillSmall), d.hold(d.ready("shards", drillLarge), drillLarge),
-		d.hold(d.offer("unstaged", drillSmall), drillSmall),
+	n := newRootNode(t, harness.Options{Env: trigger.env(), Wrapper: []string{"sh", "-c", `shift; exec "$0" "$@"`, binary}})
+	n.Start()
+	n.needResend()
+	leader := n.PID()
+	holders := []holder{
+		n.hold(n.ready("sealed", smallFiles), smallFiles), n.hold(n.ready("shards", largeFiles), largeFiles),
+		n.hold(n.offer("unstaged", smallFiles), smallFiles),
 	}
-	d.wantServed("sealed", "sealed")
+	n.wantServed("sealed", "sealed")
 
 	for _, event := range []struct {
 		name  string
 		cause func()
 	}{
-		{"kill", func() { d.Replace(syscall.SIGKILL) }},
-		{"restart", func() { d.Replace(syscall.SIGUSR2) }},
+		{"kill", func() { n.Replace(syscall.SIGKILL) }},
+		{"restart", func() { n.Replace(syscall.SIGUSR2) }},
 		{"panic", func() {
-			old := d.ServingPID()
-			d.must(trigger.arm("panic", 1))
-			d.ready("panicky", drillSmall)
-			d.waitSuccessor(old)
+			old := n.ServingPID()
+			n.must(trigger.arm("panic", 1))
+			n.ready("panicky", smallFiles)
+			n.waitSuccessor(old)
 		}},
 		{"upgrade", func() {
 			install()
-			old := d.ServingPID()
-			d.must(d.Signal(syscall.SIGUSR2))
-			d.waitSuccessor(old)
-			if running, _ := os.Readlink(fmt.Sprintf("/proc/%d/exe", d.ServingPID())); running != binary {
+			old := n.ServingPID()
+			n.must(n.Signal(syscall.SIGUSR2))
+			n.waitSuccessor(old)
+			if running, _ := os.Readlink(fmt.Sprintf("/proc/%d/exe", n.ServingPID())); running != binary {
 				t.Errorf("the successor runs %q, want the new %s", running, binary)
 			}
 		}},
 	} {
 		t.Log(event.name)
-		root := d.offer(event.name, drillSmall)
-		file := d.open(filepath.Join(root, drillSmall.Path(0)))
-		d.nas.SetFault(testnas.Fault{Hang: true, Prefix: event.name + "/v1/" + drillSmall.DirName(0)})
-		reading := drillGo(func() error { return checkColdFile(file, drillSmall, 0) })
-		opening := drillGo(func() error { return checkColdPath(root, drillSmall, 1) })
-		harness.Eventually(t, "both requests to hang", func() bool { return d.nas.Counts().Hung >= 2 })
+		root := n.offer(event.name, smallFiles)
+		file := n.open(filepath.Join(root, smallFiles.Path(0)))
+		n.nas.SetFault(testnas.Fault{Hang: true, Prefix: event.name + "/v1/" + smallFiles.DirName(0)})
+		reading := inBackground(func() error { return checkColdFile(file, smallFiles, 0) })
+		opening := inBackground(func() error { return checkColdPath(root, smallFiles, 1) })
+		harness.Eventually(t, "both requests to hang", func() bool { return n.nas.Counts().Hung >= 2 })
 		event.cause()
-		d.nas.ClearFault()
-		d.must(d.await("the read in flight", reading))
-		d.must(d.await("the open in flight", opening))
+		n.nas.ClearFault()
+		n.must(n.await("the read in flight", reading))
+		n.must(n.await("the open in flight", opening))
 		for _, h := range holders {
-			d.must(d.await("what the job holds", drillGo(h.check)))
+			n.must(n.await("what the job holds", inBackground(h.check)))
 		}
 	}
-	if !d.Running() || d.PID() != leader {
+	if !n.Running() || n.PID() != leader {
 		t.Error("the process that was started did not stay")
 	}
-	d.waitMetric(4, "stagefs_takeovers")
-	d.wantServed("sealed", "sealed")
-	d.wantState("panicky", api.Ready)
-	d.Run("evict", "shards@v1").Want(t, 4, "open")
-	d.Run("evict", "sealed@v1").Want(t, 4)
+	n.waitMetric(4, "stagefs_takeovers")
+	n.wantServed("sealed", "sealed")
+	n.wantState(api.Ready, "panicky@v1")
+	n.Run("evict", "shards@v1").Want(t, 4, "open")
+	n.Run("evict", "sealed@v1").Want(t, 4)
 }
 
 func TestTakeoverKeepsTheLastGoodConfiguration(t *testing.T) {
 	t.Parallel()
-	d := startDrill(t, "capacity = \"1GiB\"\n")
-	file := d.open(filepath.Join(d.ready("data", drillSmall), drillSmall.Path(0)))
-	good := strings.Replace(d.Config, "1GiB", "2GiB", 1)
-	d.Reload(good)
-	d.waitMetric(2<<30, "stagefs_cache_capacity_bytes")
+	n := startRootNode(t, "capacity = \"1GiB\"\n")
+	file := n.open(filepath.Join(n.ready("data", smallFiles), smallFiles.Path(0)))
+	good := strings.Replace(n.Config, "1GiB", "2GiB", 1)
+	n.Reload(good)
+	n.waitMetric(2<<30, "stagefs_cache_capacity_bytes")
 	for _, spoil := range []func() error{
-		func() error { return os.WriteFile(d.ConfigPath(), []byte("this is no TOML"), 0o644) },
+		func() error { return os.WriteFile(n.ConfigPath(), []byte("this is no TOML"), 0o644) },
 		func() error {
-			return os.WriteFile(d.ConfigPath(), fmt.Appendf(nil, "require_mount = %q", d.Dir), 0o644) // only a start finds that out
+			return os.WriteFile(n.ConfigPath(), fmt.Appendf(nil, "require_mount = %q", n.Dir), 0o644) // only a start finds that out
 		},
-		func() error { return os.Remove(d.ConfigPath()) },
+		func() error { return os.Remove(n.ConfigPath()) },
 	} {
-		d.must(spoil())
-		d.Replace(syscall.SIGKILL)
-		d.must(checkColdFile(file, drillSmall, 0))
-		d.waitMetric(2<<30, "stagefs_cache_capacity_bytes")
+		n.must(spoil())
+		n.Replace(syscall.SIGKILL)
+		n.must(checkColdFile(file, smallFiles, 0))
+		n.waitMetric(2<<30, "stagefs_cache_capacity_bytes")
 	}
-	awaitLogLine(t, d.Daemon, "the old one stays in force", 3)
-	awaitLogLine(t, d.Daemon, "the last start with it failed", 1)
-	d.must(os.WriteFile(d.ConfigPath(), []byte(strings.Replace(good, "2GiB", "3GiB", 1)), 0o644))
-	d.Replace(syscall.SIGUSR2)
-	d.waitMetric(3<<30, "stagefs_cache_capacity_bytes")
+	awaitLogLine(t, n.Daemon, "the old one stays in force", 3)
+	awaitLogLine(t, n.Daemon, "the last start with it failed", 1)
+	n.must(os.WriteFile(n.ConfigPath(), []byte(strings.Replace(good, "2GiB", "3GiB", 1)), 0o644))
+	n.Replace(syscall.SIGUSR2)
+	n.waitMetric(3<<30, "stagefs_cache_capacity_bytes")
 }
 
 func TestTakeoverThatCannotHappenFailsReaders(t *testing.T) {
 	t.Parallel()
-	d := newDrill(t, harness.Options{Config: "warm = false\n", Env: []string{"STAGEFS_RESTART_LIMIT=2s"}})
-	d.Start()
-	roots := []string{d.ready("sealed", drillSmall), d.offer("unstaged", drillSmall)}
+	n := newRootNode(t, harness.Options{Config: "warm = false\n", Env: []string{"STAGEFS_RESTART_LIMIT=2s"}})
+	n.Start()
+	roots := []string{n.ready("sealed", smallFiles), n.offer("unstaged", smallFiles)}
 	var readers []<-chan error
-	files := []*os.File{d.open(filepath.Join(roots[0], drillSmall.Path(0))), d.open(filepath.Join(roots[1], drillSmall.Path(0)))}
-	format := d.CacheDir + "/format"
-	d.whileUnserved(func() {
-		d.must(errors.Join(os.Rename(format, format+".good"), os.WriteFile(format, []byte("stagefs cache format 99"), 0o644)))
+	files := []*os.File{n.open(filepath.Join(roots[0], smallFiles.Path(0))), n.open(filepath.Join(roots[1], smallFiles.Path(0)))}
+	format := n.CacheDir + "/format"
+	n.whileUnserved(func() {
+		n.must(errors.Join(os.Rename(format, format+".good"), os.WriteFile(format, []byte("stagefs cache format 99"), 0o644)))
 		for _, f := range files {
-			readers = append(readers, drillGo(func() error { return checkColdFile(f, drillSmall, 0) }))
+			readers = append(readers, inBackground(func() error { return checkColdFile(f, smallFiles, 0) }))
 		}
 	})
 	for _, reader := range readers {
-		if err := d.await("a reader", reader); !errors.Is(err, unix.ENOTCONN) && !errors.Is(err, unix.ECONNABORTED) && !errors.Is(err, unix.EIO) {
+		if err := n.await("a reader", reader); !errors.Is(err, unix.ENOTCONN) && !errors.Is(err, unix.ECONNABORTED) && !errors.Is(err, unix.EIO) {
 			t.Errorf("a reader got %v, want the error of a lost mount", err)
 		}
 	}
-	if code, err := d.Wait(); err != nil || code == 0 {
+	if code, err := n.Wait(); err != nil || code == 0 {
 		t.Fatalf("the daemon exited %d (%v), want a failure", code, err)
 	}
-	if mounts, err := testenv.Mounts(d.Mount); err != nil || len(mounts) > 0 {
+	if mounts, err := testenv.Mounts(n.Mount); err != nil || len(mounts) > 0 {
 		t.Errorf("dead mounts are left: %q (%v)", mounts, err)
 	}
-	d.Env = nil
-	d.must(os.Rename(format+".good", format))
-	d.Start()
-	d.wantState("sealed", api.Ready)
-	d.must(checkColdTree(roots[0], drillSmall))
+	n.Env = nil
+	n.must(os.Rename(format+".good", format))
+	n.Start()
+	n.wantState(api.Ready, "sealed@v1")
+	n.must(checkColdTree(roots[0], smallFiles))
 }
 
 // A helper that outlived its daemon would keep a version busy, and could wait on its mount for good.
 func TestTakeoverLeavesNoHelperBehind(t *testing.T) {
 	t.Parallel()
-	d := startDrill(t, "warm = false\n")
-	root := d.ready("data", testtree.Flat{Files: 2000, Size: 10, PerDir: 1000})
+	n := startRootNode(t, "warm = false\n")
+	root := n.ready("data", testtree.Flat{Files: 2000, Size: 10, PerDir: 1000})
 	proc := func(pid int, name string) string { return fmt.Sprintf("/proc/%d/%s", pid, name) }
 	stopHelper := func() int {
-		for _, pid := range d.PIDs()[2:] {
+		for _, pid := range n.PIDs()[2:] {
 			fds, _ := filepath.Glob(proc(pid, "fd/*"))
 			for _, fd := range fds {
 				if target, _ := os.Readlink(fd); target == root && syscall.Kill(pid, syscall.SIGSTOP) == nil {
@@ -301,10 +301,10 @@ func TestTakeoverLeavesNoHelperBehind(t *testing.T) {
 		return 0
 	}
 	helper := 0
-	d.until(func() error {
-		d.Restart() // which empties the kernel's caches
-		warmed := drillGo(func() error {
-			_, err := d.Command("stage", "data@v1", "--warm", "--user", fmt.Sprint(labStranger.UID)).Run()
+	n.until(func() error {
+		n.Restart() // which empties the kernel's caches
+		warmed := inBackground(func() error {
+			_, err := n.Command("stage", "data@v1", "--warm", "--user", fmt.Sprint(labStranger.UID)).Run()
 			return err
 		})
 		for ; helper == 0; helper = stopHelper() {
@@ -319,7 +319,7 @@ func TestTakeoverLeavesNoHelperBehind(t *testing.T) {
 			_ = syscall.Kill(helper, syscall.SIGKILL)
 		}
 	})
-	d.Replace(syscall.SIGKILL)
+	n.Replace(syscall.SIGKILL)
 	harness.Eventually(t, "the helper to end", func() bool {
 		fds, _ := os.ReadDir(proc(helper, "fd"))
 		return len(fds) == 0

@@ -1,0 +1,58 @@
+package e2e
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testenv"
+)
+
+// whileUnserved kills the serving process, and runs work before a successor can start.
+func (n *node) whileUnserved(work func()) (killed int) {
+	n.t.Helper()
+	killed = n.ServingPID()
+	n.must(n.Signal(syscall.SIGSTOP))
+	defer func() { n.must(n.Signal(syscall.SIGCONT)) }()
+	n.must(syscall.Kill(killed, syscall.SIGKILL))
+	harness.Eventually(n.t, "the serving process to die", func() bool {
+		status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", killed))
+		return err != nil || strings.Contains(string(status), "(zombie)") && strings.Contains(string(status), "Threads:\t1\n")
+	})
+	work()
+	return killed
+}
+
+func (n *node) waitSuccessor(old int) {
+	n.t.Helper()
+	_, err := n.WaitServing(old)
+	n.must(err)
+}
+
+// faultTrigger is the file that STAGEFS_FAULT names.
+type faultTrigger string
+
+func newTrigger(t *testing.T) faultTrigger {
+	return faultTrigger(filepath.Join(testenv.TempDir(t), "fault"))
+}
+
+func (f faultTrigger) env() []string { return []string{"STAGEFS_FAULT=" + string(f)} }
+
+func (f faultTrigger) arm(action string, step int) error {
+	_ = os.Remove(string(f) + ".hit")
+	next := string(f) + ".next"
+	return errors.Join(os.WriteFile(next, fmt.Appendf(nil, "%s %d", action, step), 0o600), os.Rename(next, string(f)))
+}
+
+func (f faultTrigger) hit() bool {
+	_, err := os.Stat(string(f) + ".hit")
+	return err == nil
+}
+
+// disarm reports whether the fault struck.
+func (f faultTrigger) disarm() bool { return os.Remove(string(f)) != nil }
