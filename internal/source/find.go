@@ -9,7 +9,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 
@@ -143,72 +142,11 @@ func (s *Source) Canonical(ctx context.Context, who Identity, path string) (stri
 	})
 }
 
-// offers appends the versions that complete n, from part i on.
-func (s *Source) offers(found []Name, n Name, i int) ([]Name, error) {
-	t := s.template
-	if i == len(t.parts) {
-		_, err := s.locate(n)
-		if err == nil {
-			found = append(found, n)
-		}
-		return found, unlessAbsent(err)
-	}
-	if _, fixed := fill(t.parts[i], n); fixed {
-		return s.offers(found, n, i+1)
-	}
-	path := t.expand(n, i)
-	dir, err := openFile(path, os.O_RDONLY|syscall.O_DIRECTORY)
-	if err != nil {
-		return found, unlessAbsent(Error("list", path, err))
-	}
-	entries, err := dir.ReadDir(-1)
-	if _ = dir.Close(); err != nil {
-		return found, unlessAbsent(Error("list", path, err))
-	}
-	match := t.matcher(i, n)
-	for _, e := range entries {
-		name, isArchive := e.Name(), false
-		if !e.IsDir() {
-			name, isArchive = t.stem(i, name)
-		}
-		m, ok := match(name)
-		switch {
-		case !ok || strings.HasPrefix(m.Dataset+m.Version, ".") || strings.HasPrefix(m.Version, "."):
-		case i == len(t.parts)-1 && (e.IsDir() || isArchive):
-			found = append(found, m)
-		default:
-			if found, err = s.offers(found, m, i+1); err != nil {
-				return found, err
-			}
-		}
-	}
-	return found, nil
-}
-
 func unlessAbsent(err error) error {
 	if fault.Of(err) == fault.Unavailable {
 		return err
 	}
 	return nil
-}
-
-// Offers lists the versions that who can see, of one dataset or of all, in their natural order.
-// A link called latest is left out.
-func (s *Source) Offers(ctx context.Context, who Identity, dataset string) ([]Name, error) {
-	if s.Kind != Template || dataset != "" && !manifest.ValidName(dataset) {
-		return nil, nil
-	}
-	return Call(ctx, s, ask(who, OpList), func() ([]Name, error) {
-		found, err := s.offers(nil, Name{Dataset: dataset}, 0)
-		if len(found) > 0 {
-			s.Seen()
-		} else if err == nil {
-			err = s.present()
-		}
-		found = slices.DeleteFunc(found, s.isLatestLink)
-		slices.SortFunc(found, CompareNames)
-		return slices.Compact(found), err
-	})
 }
 
 func (s *Source) isLatestLink(n Name) bool {
@@ -286,7 +224,7 @@ func (s *Source) Newest(ctx context.Context, who Identity, dataset string) (Newe
 	if n.Version != "" || err != nil {
 		return n, err
 	}
-	offers, err := s.Offers(ctx, who, dataset)
+	offers, err := s.listable(ctx, who, dataset)
 	if len(offers) > 0 {
 		n.Version = offers[len(offers)-1].Version
 	}
@@ -312,7 +250,7 @@ func (s *Source) Enter(ctx context.Context, who Identity, dataset string) error 
 		return s.Do(ctx, ask(who, OpStat), func() error { return s.absent(search(unix.AT_FDCWD, dir, dir)) })
 	}
 	// The version comes first, as with snapshots: a dataset exists if a version has it.
-	offers, err := s.Offers(ctx, who, dataset)
+	offers, err := s.listable(ctx, who, dataset)
 	if err == nil && len(offers) == 0 {
 		err = fault.NotFound.Errorf("no version under %s has %s", text.Printable(t.base), text.Printable(dataset))
 	}

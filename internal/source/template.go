@@ -60,6 +60,10 @@ func (t template) versionPart() int {
 	return slices.IndexFunc(t.parts, func(part string) bool { return strings.Contains(part, versionMark) })
 }
 
+func (t template) datasetPart() int {
+	return slices.IndexFunc(t.parts, func(part string) bool { return strings.Contains(part, datasetMark) })
+}
+
 // matcher returns a function that completes n from the name of an entry at part i.
 func (t template) matcher(i int, n Name) func(entry string) (Name, bool) {
 	// A regexp reads UTF-8, so a name of other bytes is compared by filling the part in again.
