@@ -49,6 +49,11 @@ func (fs *fileSystem) statusAbove(err error) fuse.Status {
 	return fs.status(err)
 }
 
+// maxFinds bounds how often one lookup asks for a name whose version keeps being replaced.
+const maxFinds = 100
+
+var errReplaced = errors.New("the version was replaced while it was being looked up")
+
 // lookupAbove lets the kernel keep whatever has a generation for good: a lookup
 // that failed for one user would detach the sealed mounts of all.
 func (fs *fileSystem) lookupAbove(cancel <-chan struct{}, h *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
@@ -57,16 +62,21 @@ func (fs *fileSystem) lookupAbove(cancel <-chan struct{}, h *fuse.InHeader, name
 	err := fs.wait(cancel, h, func(ctx context.Context, c Caller) (err error) {
 		if h.NodeId == fuse.FUSE_ROOT_ID {
 			held, err = fs.ns.Dataset(ctx, c, name)
-		} else {
+			return err
+		}
+		for range maxFinds {
 			found, err = fs.ns.Find(ctx, c, fs.nameOf(h.NodeId), name)
+			if err == nil && found.Version != nil {
+				err = fs.enterVersion(found.Version, out)
+			}
+			if !errors.Is(err, errReplaced) {
+				break
+			}
 		}
 		return err
 	})
-	if err != nil {
+	if err != nil || found.Version != nil {
 		return fs.statusAbove(err)
-	}
-	if found.Version != nil {
-		return fs.enterVersion(found.Version, out)
 	}
 	link := uint64(0)
 	if found.Link != "" {
@@ -85,52 +95,23 @@ func (fs *fileSystem) lookupAbove(cancel <-chan struct{}, h *fuse.InHeader, name
 	return fuse.OK
 }
 
-func (fs *fileSystem) enterVersion(v Version, out *fuse.EntryOut) fuse.Status {
+// enterVersion takes a reference on a version's root for the kernel, and describes it.
+func (fs *fileSystem) enterVersion(v Version, out *fuse.EntryOut) error {
 	f := file{Version: v, gen: v.Generation()}
+	if !fs.server.state.reference(f.gen.ID(), 1) {
+		return errTablesFull
+	}
 	root, err := f.gen.Node(cache.Root)
-	if err == nil && !fs.server.state.reference(f.gen.ID(), 1) {
-		err = errTablesFull
+	if r, ok := v.(Replaceable); ok && !r.Current() {
+		err = errReplaced
 	}
 	if err != nil {
-		return fs.status(err)
+		fs.server.state.reference(f.gen.ID(), -1)
+		return err
 	}
 	out.NodeId = nodeID(f.gen, cache.Root)
 	fs.fillAttr(&f, &root, &out.Attr)
 	out.SetAttrTimeout(fs.lifetime(&f, &root))
 	out.SetEntryTimeout(forever)
-	return fuse.OK
-}
-
-func (fs *fileSystem) readDirAbove(cancel <-chan struct{}, in *fuse.ReadIn, out listing) fuse.Status {
-	var names []Name
-	err := fs.wait(cancel, &in.InHeader, func(ctx context.Context, c Caller) (err error) {
-		if in.NodeId != fuse.FUSE_ROOT_ID {
-			names, err = fs.ns.Names(ctx, c, fs.nameOf(in.NodeId))
-			return err
-		}
-		datasets, err := fs.ns.Datasets(ctx, c)
-		for _, name := range datasets {
-			names = append(names, Name{Name: name})
-		}
-		return err
-	})
-	if err != nil {
-		return fs.statusAbove(err)
-	}
-	out.addDots(in.Offset, in.NodeId, fuse.FUSE_ROOT_ID)
-	for i := max(in.Offset, dots) - dots; i < uint64(len(names)); i++ {
-		n := names[i]
-		e := fuse.DirEntry{Name: n.Name, Mode: unix.S_IFDIR, Off: i + dots + 1}
-		if n.Version != nil {
-			e.Ino = nodeID(n.Version.Generation(), cache.Root)
-		} else if n.Link != "" {
-			e.Mode = unix.S_IFLNK
-		} else if id, ok := fs.server.state.nameID(n.Name, in.NodeId == fuse.FUSE_ROOT_ID); ok && in.NodeId == fuse.FUSE_ROOT_ID {
-			e.Ino = datasetNode(id)
-		}
-		if _, ok := out.add(e); !ok {
-			break
-		}
-	}
-	return fuse.OK
+	return nil
 }

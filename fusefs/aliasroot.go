@@ -18,16 +18,16 @@ import (
 // The root of a shared mount is a gate. Linux makes a connection's root inode
 // before INIT has turned ACLs on, and recent kernels then never cache its ACL:
 // each path that a user walked would cost a request. So what is mounted is the
-// door, a second inode for the root, which can be looked up only until then.
+// alias root, a second inode for the root, which can be looked up only until then.
 const (
-	doorName = ".stagefs"
-	doorNode = 1<<cache.SerialBits - 2
+	aliasRootName = ".stagefs"
+	aliasRootNode = 1<<cache.SerialBits - 2
 )
 
 // inodesOf returns the IDs under which the kernel may know a node.
 func inodesOf(node uint64) []uint64 {
 	if node == fuse.FUSE_ROOT_ID {
-		return []uint64{node, doorNode}
+		return []uint64{node, aliasRootNode}
 	}
 	return []uint64{node}
 }
@@ -55,8 +55,8 @@ func detachedMount(device int) (int, error) {
 	return unix.Fsmount(fs, unix.FSMOUNT_CLOEXEC, mountAttrs)
 }
 
-// mountDoor makes the main mount, with its door at path. If that fails it leaves nothing behind.
-func (s *Server) mountDoor(path string) error {
+// mountAliasRoot makes the main mount, with its alias root at path. If that fails it leaves nothing behind.
+func (s *Server) mountAliasRoot(path string) error {
 	device, err := openDevice()
 	if err != nil {
 		return err
@@ -77,25 +77,25 @@ func (s *Server) mountDoor(path string) error {
 	return err
 }
 
-// attach puts the door of a detached mount, which c serves, on the directory at path.
+// attach puts the alias root of a detached mount, which c serves, on the directory at path.
 // That must be the given node, unless it is 0. If attach fails the connection ends.
 func (s *Server) attach(ctx context.Context, c *conn, detached int, path string, node uint64) error {
 	defer unix.Close(detached)
-	c.fs.doorOpen.Store(true)
-	defer c.fs.doorOpen.Store(false)
+	c.fs.aliasRootVisible.Store(true)
+	defer c.fs.aliasRootVisible.Store(false)
 	return s.help(ctx, descriptor(detached), nil, helpAttach, path, strconv.FormatUint(node, 10))
 }
 
-func (fs *fileSystem) lookupDoor(cancel <-chan struct{}, h *fuse.InHeader, out *fuse.EntryOut) fuse.Status {
+func (fs *fileSystem) lookupAliasRoot(cancel <-chan struct{}, h *fuse.InHeader, out *fuse.EntryOut) fuse.Status {
 	var root fuse.AttrOut
 	status := fs.GetAttr(cancel, &fuse.GetAttrIn{InHeader: *h}, &root)
-	out.NodeId, out.Attr = doorNode, root.Attr
+	out.NodeId, out.Attr = aliasRootNode, root.Attr
 	out.SetEntryTimeout(forever)
 	return status
 }
 
-// attachDoor is the helper's part of attach.
-func attachDoor(dir int) error {
+// attachAliasRoot is the helper's part of attach.
+func attachAliasRoot(dir int) error {
 	tree, found := -1, make(chan error)
 	// Before Linux 6.15 a mount can be cloned only while it is in the caller's
 	// namespace. This thread's own, which goes with it, hides that from everyone.
@@ -109,12 +109,12 @@ func attachDoor(dir int) error {
 			err = unix.MoveMount(helperDevice, "", unix.AT_FDCWD, "/", unix.MOVE_MOUNT_F_EMPTY_PATH)
 		}
 		if err == nil {
-			tree, err = unix.OpenTree(helperDevice, doorName, unix.OPEN_TREE_CLONE)
+			tree, err = unix.OpenTree(helperDevice, aliasRootName, unix.OPEN_TREE_CLONE)
 		}
 		found <- err
 	}()
 	if err := <-found; err != nil {
-		return fmt.Errorf("finding the door: %w", err)
+		return fmt.Errorf("finding the alias root: %w", err)
 	}
 	return unix.MoveMount(tree, "", dir, "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH)
 }

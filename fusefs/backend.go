@@ -95,6 +95,14 @@ type Version interface {
 	Judge(ctx context.Context, c Caller, n *cache.Node) Rights
 }
 
+// Replaceable is a Version that can lose its name. Whoever takes the name away
+// must make Current false first, and only then ask Server.Knows: a lookup under
+// way then either sees the change or is seen.
+type Replaceable interface {
+	// Current reports whether Find would still return this version. It must not wait.
+	Current() bool
+}
+
 // The results by which requests are counted.
 const (
 	Hit = iota

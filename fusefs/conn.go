@@ -7,13 +7,13 @@ import (
 	"log/slog"
 	"os"
 	"runtime"
-	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
 	"unsafe"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
 	"stagefs/internal/buffer"
@@ -203,7 +203,7 @@ func (c *conn) handle(in, out []byte) {
 	began := time.Now()
 	h := header(in)
 	op, reply := h.Opcode, [2][]byte{out}
-	if h.NodeId == doorNode {
+	if h.NodeId == aliasRootNode {
 		h.NodeId = fuse.FUSE_ROOT_ID
 	}
 	size := 0
@@ -311,11 +311,9 @@ func (c *conn) pause(deadline time.Time) (drained bool) {
 
 // interruptThreads sends each thread the signal that Go itself uses to preempt.
 func interruptThreads() {
-	threads, _ := os.ReadDir("/proc/self/task")
+	threads, _ := procfs.AllThreads(os.Getpid())
 	for _, thread := range threads {
-		if tid, err := strconv.Atoi(thread.Name()); err == nil {
-			_ = unix.Tgkill(os.Getpid(), tid, unix.SIGURG)
-		}
+		_ = unix.Tgkill(os.Getpid(), thread.PID, unix.SIGURG)
 	}
 }
 

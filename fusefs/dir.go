@@ -16,6 +16,7 @@ const dots = 2
 func (fs *fileSystem) OpenDir(cancel <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
 	h := &in.InHeader
 	if fs.above(h.NodeId) {
+		out.Fh = h.Unique &^ resentBit // which no other open of this mount has, whichever process answered it
 		return fuse.OK
 	} else if fs.noOpen.Load() && fs.server.offers(fuse.CAP_NO_OPENDIR_SUPPORT) {
 		return fuse.ENOSYS
@@ -42,7 +43,13 @@ func (fs *fileSystem) OpenDir(cancel <-chan struct{}, in *fuse.OpenIn, out *fuse
 	return fuse.OK
 }
 
-func (fs *fileSystem) ReleaseDir(in *fuse.ReleaseIn) { fs.Release(nil, in) }
+func (fs *fileSystem) ReleaseDir(in *fuse.ReleaseIn) {
+	if fs.above(in.NodeId) {
+		fs.server.snapshots.drop(in.Fh)
+		return
+	}
+	fs.Release(nil, in)
+}
 
 // list makes sure that the index has a directory's entries.
 func (fs *fileSystem) list(cancel <-chan struct{}, h *fuse.InHeader, f file) fuse.Status {
@@ -84,11 +91,21 @@ func (l listing) addDots(offset, self, parent uint64) {
 	}
 }
 
+// readDir never answers ENOENT, which glibc takes for the end of the directory.
 func (fs *fileSystem) readDir(cancel <-chan struct{}, in *fuse.ReadIn, out listing) fuse.Status {
-	h := &in.InHeader
-	if fs.above(h.NodeId) {
-		return fs.readDirAbove(cancel, in, out)
+	read := fs.readDirInVersion
+	if fs.above(in.NodeId) {
+		read = fs.readDirAbove
 	}
+	status := read(cancel, in, out)
+	if status == fuse.ENOENT {
+		return fuse.Status(unix.ESTALE)
+	}
+	return status
+}
+
+func (fs *fileSystem) readDirInVersion(cancel <-chan struct{}, in *fuse.ReadIn, out listing) fuse.Status {
+	h := &in.InHeader
 	f, status := fs.find(h)
 	if status.Ok() && !f.Listed {
 		status = fs.list(cancel, h, f)

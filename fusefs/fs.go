@@ -34,7 +34,7 @@ type fileSystem struct {
 	top    func() Version
 	sealed bool
 
-	noOpen, doorOpen atomic.Bool
+	noOpen, aliasRootVisible atomic.Bool
 }
 
 // Node IDs of generation 0 are the root, and two for each name in the state: a dataset's directory and a link.
@@ -158,8 +158,8 @@ func (fs *fileSystem) String() string { return "stagefs" }
 func (fs *fileSystem) Lookup(cancel <-chan struct{}, h *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
 	if len(name) > manifest.MaxName {
 		return fuse.Status(unix.ENAMETOOLONG)
-	} else if name == doorName && fs.doorOpen.Load() && h.Uid == 0 && h.NodeId == fuse.FUSE_ROOT_ID {
-		return fs.lookupDoor(cancel, h, out)
+	} else if name == aliasRootName && fs.aliasRootVisible.Load() && h.Uid == 0 && h.NodeId == fuse.FUSE_ROOT_ID {
+		return fs.lookupAliasRoot(cancel, h, out)
 	} else if fs.above(h.NodeId) {
 		return fs.lookupAbove(cancel, h, name, out)
 	}

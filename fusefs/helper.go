@@ -31,6 +31,7 @@ const (
 	helpUnmount = "unmount" // PATH
 	helpBusy    = "busy"    // PATH
 	helpNotify  = "notify"  // messages for the kernel on standard input
+	helpReach   = "reach"   // PATH NODE MOUNT SHARED
 	helpWarm    = "warm"    // PATH READ-LARGE-FILES READ-ACLS SHARED
 
 	helperDevice = 3
@@ -134,7 +135,7 @@ func RunHelper() {
 		})
 	case os.Args[1] == helpAttach && len(args) == 2:
 		goUncounted()
-		err = mountOver(args[0], args[1], attachDoor)
+		err = mountOver(args[0], args[1], attachAliasRoot)
 	case os.Args[1] == helpUnmount && len(args) == 1:
 		err = unix.Unmount(args[0], unix.UMOUNT_NOFOLLOW)
 	case os.Args[1] == helpBusy && len(args) == 1:
@@ -148,6 +149,11 @@ func RunHelper() {
 			goUncounted()
 		}
 		warmTree(args[0], args[1] == "true", args[2] == "true")
+	case os.Args[1] == helpReach && len(args) == 4:
+		if args[3] == "true" {
+			goUncounted()
+		}
+		err = reach(args[0], args[1], args[2])
 	default:
 		err = forward(os.Stdin)
 	}

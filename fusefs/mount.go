@@ -7,11 +7,11 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
 
+	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
 	"stagefs/internal/fault"
@@ -135,24 +135,20 @@ func unmount(path string, force bool) error {
 	return nil
 }
 
-var mountinfoEscapes = strings.NewReplacer(`\040`, " ", `\011`, "\t", `\012`, "\n", `\134`, `\`)
-
 // mounted is what the kernel's table says of a mount. It is empty where there is none.
 type mounted struct {
-	device     string // major:minor
-	ours, door bool
+	device          string // major:minor
+	ours, aliasRoot bool
 }
 
 // mountAt describes the topmost mount at path.
-func mountAt(path string) (m mounted) {
-	table, _ := os.ReadFile("/proc/self/mountinfo")
-	for line := range strings.SplitSeq(string(table), "\n") {
-		fields := strings.Split(line, " ")
-		if dash := slices.Index(fields, "-"); dash > 4 && dash+1 < len(fields) && mountinfoEscapes.Replace(fields[4]) == path {
-			m = mounted{device: fields[2], ours: fields[dash+1] == fsType, door: fields[3] == "/"+doorName}
-		}
+func mountAt(path string) mounted {
+	mounts, _ := mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) { return m.Mountpoint != path, false })
+	if len(mounts) == 0 {
+		return mounted{}
 	}
-	return m
+	top := mounts[len(mounts)-1]
+	return mounted{device: fmt.Sprintf("%d:%d", top.Major, top.Minor), ours: top.FSType == fsType, aliasRoot: top.Root == "/"+aliasRootName}
 }
 
 // IsMountPoint reports whether anything is mounted at a real path.

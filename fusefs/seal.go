@@ -62,7 +62,7 @@ func (s *Server) Seal(g *cache.Generation, path string) error {
 	detached, err := -1, s.opt.Keeper.Store(sealedName(g.ID()), device)
 	ctx, cancel := context.WithTimeout(s.ctx, helperLimit)
 	defer cancel()
-	if err == nil && mountAt(s.opt.Path).door {
+	if err == nil && mountAt(s.opt.Path).aliasRoot {
 		detached, err = detachedMount(device)
 	} else if err == nil {
 		err = s.help(ctx, descriptor(device), nil, helpMount, path, strconv.FormatUint(nodeID(g, cache.Root), 10))

@@ -7,7 +7,6 @@ import (
 	"log/slog"
 	"os"
 	"runtime/debug"
-	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -55,13 +54,14 @@ type Options struct {
 
 // Server is the main mount and the sealed mounts on it.
 type Server struct {
-	opt     Options
-	state   *State
-	main    *conn
-	handles *handles
-	started time.Time
-	capable bool        // has the privilege that passthrough needs
-	refused atomic.Bool // passthrough
+	opt       Options
+	state     *State
+	main      *conn
+	handles   *handles
+	snapshots snapshots
+	started   time.Time
+	capable   bool        // has the privilege that passthrough needs
+	refused   atomic.Bool // passthrough
 
 	ctx      context.Context
 	cancel   context.CancelFunc
@@ -131,7 +131,7 @@ func (s *Server) mount() error {
 	}
 	var err error
 	if s.opt.Shared {
-		if err = s.mountDoor(path); err != nil {
+		if err = s.mountAliasRoot(path); err != nil {
 			s.opt.Log.Info("cannot mount with the new mount calls; on recent kernels users' lookups are slower without them", "reason", err)
 		}
 	}
@@ -200,24 +200,6 @@ func (s *Server) Knows(generation uint32) bool {
 // MayHaveLostRequests reports whether a takeover may have left handles that are never closed.
 func (s *Server) MayHaveLostRequests() bool {
 	return !s.Resend() && s.state.Takeovers() > s.state.drains.Load()
-}
-
-// Forget makes the kernel look a name in a dataset up again, and detaches a sealed mount there.
-// With an empty dataset the name is one at the root. Files that are open stay as they are.
-func (s *Server) Forget(dataset, name string) error {
-	parent := uint64(fuse.FUSE_ROOT_ID)
-	if id, ok := s.state.nameID(dataset, false); ok {
-		parent = datasetNode(id)
-	} else if dataset != "" {
-		return nil
-	}
-	var message []byte
-	for _, inode := range inodesOf(parent) {
-		message = slices.Concat(message, withLength(notification(notifyEntry, inode), len(name), len(name)+1), []byte(name+"\x00"))
-	}
-	ctx, cancel := context.WithTimeout(s.ctx, helperLimit)
-	defer cancel()
-	return s.help(ctx, s.main, strings.NewReader(string(message)), helpNotify)
 }
 
 func (c *conn) expire(node uint64) {

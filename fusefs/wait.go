@@ -57,6 +57,7 @@ func (fs *fileSystem) miss(interrupted <-chan struct{}, h *fuse.InHeader, v Vers
 }
 
 // dying reports whether a thread has SIGKILL pending, as the kernel arranges for any fatal signal.
+// Package procfs does not parse the pending signals.
 func dying(tid uint32) bool {
 	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", tid))
 	for line := range strings.Lines(string(status)) {

@@ -1,0 +1,57 @@
+package fusefs
+
+import (
+	"bytes"
+	"context"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+)
+
+// Entry is a name in a dataset's directory, or with an empty Dataset a name at the root.
+type Entry struct{ Dataset, Name string }
+
+// Forget makes the kernel look a name in a dataset up again, and detaches a sealed mount there.
+// With an empty dataset the name is one at the root. Files that are open stay as they are.
+func (s *Server) Forget(dataset, name string) error {
+	return s.ForgetAll([]Entry{{dataset, name}})
+}
+
+// ForgetAll is Forget for many names, with one helper.
+//
+// The kernel needs each directory's lock, which a lookup or listing that waits for
+// the source holds. If that takes too long ForgetAll fails, and the rest arrives late.
+func (s *Server) ForgetAll(entries []Entry) error {
+	ctx, cancel := context.WithTimeout(s.ctx, helperLimit)
+	defer cancel()
+	return s.invalidate(ctx, entries)
+}
+
+func (s *Server) invalidate(ctx context.Context, entries []Entry) error {
+	var messages []byte
+	for _, e := range entries {
+		if dir, known := s.datasetDir(e.Dataset); known {
+			messages = appendInvalidation(messages, dir, e.Name)
+		}
+	}
+	if len(messages) == 0 {
+		return nil
+	}
+	return s.help(ctx, s.main, bytes.NewReader(messages), helpNotify)
+}
+
+// datasetDir returns the node of a dataset's directory, or with "" the root, if the kernel may know it.
+func (s *Server) datasetDir(dataset string) (node uint64, known bool) {
+	if dataset == "" {
+		return fuse.FUSE_ROOT_ID, true
+	}
+	id, known := s.state.nameID(dataset, false)
+	return datasetNode(id), known
+}
+
+func appendInvalidation(messages []byte, dir uint64, name string) []byte {
+	for _, inode := range inodesOf(dir) {
+		messages = append(messages, withLength(notification(notifyEntry, inode), len(name), len(name)+1)...)
+		messages = append(messages, name+"\x00"...)
+	}
+	return messages
+}

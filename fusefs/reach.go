@@ -1,0 +1,59 @@
+package fusefs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+
+	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
+
+	"stagefs/cache"
+	"stagefs/internal/text"
+)
+
+// ErrElsewhere means that a path exists, and is not the root of the generation in question.
+var ErrElsewhere = errors.New("it leads to something else")
+
+// Reaches returns nil if an absolute path, resolved now in the daemon's mount
+// namespace, is the root of a generation on the main mount or a sealed one.
+// Otherwise the error holds ErrElsewhere, or the errno that a reader would get.
+//
+// Resolving the path may call the Namespace, so the caller must hold no lock that this needs.
+func (s *Server) Reaches(ctx context.Context, g *cache.Generation, path string) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(s.ctx, cancel)()
+	node := strconv.FormatUint(nodeID(g, cache.Root), 10)
+	err := s.help(ctx, nil, nil, helpReach, path, node, s.opt.Path, strconv.FormatBool(s.opt.Shared))
+	if errors.Is(err, unix.EXDEV) {
+		err = ErrElsewhere
+	}
+	if err != nil {
+		return fmt.Errorf("cannot reach the version at %s: %w", text.Printable(path), err)
+	}
+	return nil
+}
+
+// reach is the helper's part of Reaches, and gives EXDEV for ErrElsewhere.
+func reach(path, node, mount string) error {
+	var st unix.Stat_t
+	if err := unix.Stat(path, &st); err != nil {
+		return err
+	}
+	if strconv.FormatUint(st.Ino, 10) != node {
+		return unix.EXDEV
+	}
+	// Another daemon's mount has the same inode numbers.
+	mounts, err := mountinfo.GetMounts(mountinfo.PrefixFilter(mount))
+	if err != nil {
+		return err
+	}
+	for _, m := range mounts {
+		if m.FSType == fsType && unix.Mkdev(uint32(m.Major), uint32(m.Minor)) == uint64(st.Dev) {
+			return nil
+		}
+	}
+	return unix.EXDEV
+}
