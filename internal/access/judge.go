@@ -1,0 +1,161 @@
+package access
+
+import (
+	"context"
+	"time"
+
+	"stagefs/cache"
+	"stagefs/fusefs"
+	"stagefs/internal/fault"
+	"stagefs/internal/manifest"
+	"stagefs/internal/source"
+)
+
+// Judged reports whether a right to a node rests on a verdict and not on its mode.
+// The root, and the searching of directories of its class, are left to the gate.
+func (g *Guard) Judged(n cache.Node, want fusefs.Rights) bool {
+	if !g.authority.opt.Shared || n.Serial == cache.Root {
+		return false
+	}
+	perUser := g.PerUser()
+	switch want {
+	case fusefs.Stat:
+		behindLink := n.Via != ""
+		return n.Hidden || (perUser && behindLink)
+	case fusefs.Search:
+		return perUser || (n.Class != 0 && n.Class != g.version.Root.Class)
+	}
+	return perUser || n.Class != 0
+}
+
+// Verdict returns a user's rights to a node, and whether they still hold. While the source is down, all do.
+func (g *Guard) Verdict(uid uint32, n cache.Node) (fusefs.Rights, bool) {
+	verdict, ok := g.verdictOn(uid, &n)
+	if !ok {
+		return 0, false
+	}
+	live := verdict.Until.UnixNano() > g.authority.coarseNow.Load()
+	return verdict.Rights, live || !g.version.Source.Up()
+}
+
+// Judge asks the source for a reader's rights to a node.
+func (g *Guard) Judge(ctx context.Context, caller fusefs.Caller, n *cache.Node) fusefs.Rights {
+	return g.judge(ctx, g.Identity(caller), n)
+}
+
+// verdictOn returns the verdict on the node itself, or else on its class.
+func (g *Guard) verdictOn(uid uint32, n *cache.Node) (Verdict, bool) {
+	verdict, ok := g.verdicts.get(verdictKey{uid: uid, serial: n.Serial})
+	if ok || g.PerUser() {
+		return verdict, ok
+	}
+	return g.verdicts.get(verdictKey{uid: uid, class: n.Class})
+}
+
+func (g *Guard) judge(ctx context.Context, who source.Identity, n *cache.Node) fusefs.Rights {
+	where, err := g.version.Where(n.Serial)
+	if err != nil {
+		return 0
+	}
+	epoch := g.verdicts.epoch()
+	c := nodeCase{who: who, node: n, perUser: g.PerUser()}
+	c.earlier, c.hasEarlier = g.verdictOn(who.UID, n)
+
+	patience := longWait
+	if c.hasEarlier || !g.version.Source.Up() {
+		patience = shortWait
+	}
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	request := source.Request{Who: who, Op: source.OpOpen, Count: 3}
+	c.answer, c.err = source.Call(ctx, g.version.Source, request, func() (nodeAnswer, error) {
+		rights, attr, err := g.version.Tree().Judge(where.Real)
+		return nodeAnswer{rights: fusefs.Rights(rights), attr: attr}, err
+	})
+
+	verdict, keep := c.decide(g.authority.opt.Now(), g.authority.opt.RecheckAfter())
+	if !keep {
+		return verdict.Rights
+	}
+	g.verdicts.put(verdict, epoch)
+	if !c.hasEarlier || verdict.Rights != c.earlier.Rights {
+		g.gate.hooks.Changed()
+	}
+	return verdict.Rights
+}
+
+// nodeAnswer is what the source says of the file that is at a node's path now.
+type nodeAnswer struct {
+	rights fusefs.Rights
+	attr   manifest.Attr
+}
+
+// nodeCase is all that a verdict on a node rests on.
+type nodeCase struct {
+	who        source.Identity
+	node       *cache.Node
+	perUser    bool
+	earlier    Verdict
+	hasEarlier bool
+	answer     nodeAnswer
+	err        error // the source gave no answer
+}
+
+// decide returns the verdict, and whether to keep it for later.
+func (c *nodeCase) decide(now time.Time, life time.Duration) (verdict Verdict, keep bool) {
+	staged, present := &c.node.Attr, &c.answer.attr
+	replaced := present.Ino != staged.Ino
+	anotherOwnersFile := c.answer.rights != 0 && replaced && present.UID != staged.UID
+	if c.err != nil || anotherOwnersFile {
+		return c.decideWithoutSource(now)
+	}
+
+	verdict = Verdict{UID: c.who.UID, Serial: c.node.Serial, Rights: c.answer.rights, Until: now.Add(life)}
+	rewritten := present.Mtime != staged.Mtime || (staged.IsFile() && present.Size != staged.Size)
+	hasOwnVerdict := c.hasEarlier && c.earlier.Serial != 0
+	speaksForClass := present.Same(staged) && staged.Class != 0 && !c.perUser && !hasOwnVerdict
+	switch {
+	case replaced || rewritten:
+		verdict.Rights &= formerRights(staged, present, c.who, c.earlier.Rights)
+	case speaksForClass:
+		verdict.Serial, verdict.Class = 0, staged.Class
+	}
+	if verdict.Rights&fusefs.Read == 0 {
+		verdict.Until = now // a refusal lasts until the next sweep, so that a new permission works at once
+	}
+	return verdict, true
+}
+
+// decideWithoutSource is for a source that is down, or that no longer has the file.
+func (c *nodeCase) decideWithoutSource(now time.Time) (verdict Verdict, keep bool) {
+	if c.hasEarlier {
+		verdict = c.earlier
+		verdict.Until = now.Add(graceTime)
+		return verdict, true
+	}
+	fileIsGone := fault.Of(c.err) != fault.Unavailable
+	if fileIsGone && c.who.UID == c.node.UID {
+		return Verdict{Rights: AllRights | fusefs.Stat}, false // its owner could always have had it
+	}
+	return Verdict{}, false
+}
+
+// formerRights bounds a verdict on a file whose content has changed at the source. Opening the new content to
+// someone says nothing of the old, which is what the node has: the owner may have removed a secret first.
+func formerRights(staged, present *manifest.Attr, who source.Identity, earlier fusefs.Rights) fusefs.Rights {
+	rights := fusefs.Stat | earlier
+	if staged.Class != 0 {
+		// The old mode does not tell who could read, but it shows whether the permissions seem untouched.
+		untouched := present.Mode == staged.Mode && present.GID == staged.GID
+		if who.UID == staged.UID || untouched {
+			rights |= AllRights
+		}
+		return rights
+	}
+	for _, right := range []fusefs.Rights{fusefs.Read, fusefs.Search} {
+		if permits(staged, who, right) {
+			rights |= right
+		}
+	}
+	return rights
+}
