@@ -64,7 +64,6 @@ func TestEveryKeyHoweverSaved(t *testing.T) {
 	for name, content := range map[string]string{
 		"plain": plain, "CRLF": crlf, "CR": strings.ReplaceAll(plain, "\n", "\r"), "BOM": "\ufeff" + crlf,
 		"UTF-16LE": inUTF16("\ufeff"+crlf, binary.LittleEndian), "UTF-16BE": inUTF16("\ufeff"+plain, binary.BigEndian),
-		"UTF-16 without BOM": inUTF16(plain, binary.LittleEndian),
 	} {
 		if got, err := load(t, content); err != nil || !reflect.DeepEqual(got, full) {
 			t.Errorf("%s: %v\n got %+v\nwant %+v", name, err, got, full)
@@ -126,6 +125,9 @@ func TestMistakesAreNamed(t *testing.T) {
 		"sources = ['/nas/{dataset}-{version}']":  "two placeholders",
 
 		root + "socket = '/" + strings.Repeat("s", 107) + "'": "shorter",
+
+		inUTF16(root, binary.LittleEndian):     "save the file as UTF-8",
+		"\ufeff" + root + "mount = '/caf\xe9'": "save the file as UTF-8",
 	} {
 		if _, err := load(t, content); fault.Of(err) != fault.Usage || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q gave %v, want %q", content, err, want)

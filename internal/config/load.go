@@ -2,16 +2,16 @@ package config
 
 import (
 	"bytes"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"strings"
-	"unicode/utf16"
 
 	"github.com/pelletier/go-toml/v2"
 	"github.com/pelletier/go-toml/v2/unstable"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 
 	"stagefs/internal/fault"
 	"stagefs/internal/text"
@@ -61,7 +61,10 @@ func readFile(path string) ([]byte, error) {
 }
 
 func parse(data []byte) (Config, error) {
-	data = normalize(data)
+	data, err := normalize(data)
+	if err != nil {
+		return Config{}, err
+	}
 	// The decoder enforces all of TOML's rules. The walk that follows knows the line of each key.
 	if err := toml.Unmarshal(data, new(struct{})); err != nil {
 		return Config{}, syntaxError(data, err)
@@ -87,29 +90,14 @@ func parse(data []byte) (Config, error) {
 	return c, nil
 }
 
-// normalize turns what editors save into UTF-8 with plain line ends.
-func normalize(data []byte) []byte {
-	if order := utf16Order(data); order != nil {
-		codes := make([]uint16, len(data)/2)
-		for i := range codes {
-			codes[i] = order.Uint16(data[2*i:])
-		}
-		data = []byte(string(utf16.Decode(codes)))
+// normalize turns what editors save into UTF-8 with plain line ends. Without a byte-order mark
+// the bytes stay as they are, so that a path in another encoding is refused and not altered.
+func normalize(data []byte) ([]byte, error) {
+	decoded, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
+	if err != nil {
+		return nil, fmt.Errorf("%w; save the file as UTF-8", err)
 	}
-	s := strings.TrimLeft(string(data), "\ufeff")
-	return []byte(strings.NewReplacer("\r\r\n", "\n", "\r\n", "\n", "\r", "\n").Replace(s))
-}
-
-func utf16Order(data []byte) binary.ByteOrder {
-	switch {
-	case len(data) < 2 || len(data)%2 != 0:
-		return nil
-	case data[0] == 0xff && data[1] == 0xfe, data[0] != 0 && data[1] == 0:
-		return binary.LittleEndian
-	case data[0] == 0xfe && data[1] == 0xff, data[0] == 0 && data[1] != 0:
-		return binary.BigEndian
-	}
-	return nil
+	return []byte(strings.NewReplacer("\r\r\n", "\n", "\r\n", "\n", "\r", "\n").Replace(string(decoded))), nil
 }
 
 func syntaxError(data []byte, err error) error {
