@@ -22,12 +22,7 @@ import (
 	"stagefs/internal/text"
 )
 
-const (
-	controlName = "control"
-	// Beyond these, a connection is told so and closed. Operators have their own, so users cannot lock them out.
-	maxConnections        = 1024
-	maxConnectionsPerUser = 128
-)
+const controlName = "control"
 
 // control is the socket that commands come in on.
 type control struct {
@@ -38,13 +33,11 @@ type control struct {
 	// keep leaves the socket to a successor, so that clients wait for that in its backlog.
 	keep bool
 
-	mu          sync.Mutex
-	connections map[uint32]int
-	ofUsers     int
+	admission *admission
 }
 
 func (d *daemon) listenControl() (*control, error) {
-	c := &control{d: d, connections: map[uint32]int{}}
+	c := &control{d: d, admission: newAdmission()}
 	path, k := d.cfg().Socket, d.opt.Keeper
 	if fd, ok := k.Take(controlName); ok {
 		f := os.NewFile(uintptr(fd), controlName)
@@ -110,9 +103,8 @@ func listenUnix(path string, shared bool) (*net.UnixListener, error) {
 // peer is a connection, with who is at its other end.
 type peer struct {
 	*net.UnixConn
-	caller  catalog.Caller
-	refusal error
-	release func()
+	caller catalog.Caller
+	ticket
 }
 
 func (p *peer) Close() error {
@@ -135,33 +127,14 @@ func (c *control) Accept() (net.Conn, error) {
 	}
 }
 
-// admit counts a connection. One somewhat over a limit is kept to be told so, and one far over it is not.
-func (c *control) admit(p *peer) bool {
-	uid, user := p.caller.UID, 1
-	limit := maxConnectionsPerUser
-	if p.caller.Operator("") == nil {
-		limit, user = maxConnections, 0
-	} else if !c.d.shared {
+// admit gives a connection its ticket, and reports whether to keep it.
+func (c *control) admit(p *peer) (keep bool) {
+	operator := p.caller.Operator("") == nil
+	p.ticket, keep = c.admission.admit(p.caller.UID, operator)
+	if !operator && !c.d.shared {
 		p.refusal = fault.Permission.Errorf("this daemon serves only user %d", source.Self().UID)
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.connections[uid] >= 2*limit || user*c.ofUsers >= 2*maxConnections {
-		return false
-	} else if c.connections[uid] >= limit || user*c.ofUsers >= maxConnections {
-		p.refusal = fault.NoSpace.Errorf("too many connections to the daemon (at most %d for user %d, and %d for all users); try again later", limit, uid, maxConnections)
-	}
-	c.connections[uid]++
-	c.ofUsers += user
-	p.release = sync.OnceFunc(func() {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.ofUsers -= user
-		if c.connections[uid]--; c.connections[uid] == 0 {
-			delete(c.connections, uid)
-		}
-	})
-	return true
+	return keep
 }
 
 func callerOf(conn *net.UnixConn) (caller catalog.Caller, err error) {

@@ -46,6 +46,7 @@ type daemon struct {
 	shared  bool
 	metrics *metrics
 	health  diskHealth
+	streams atomic.Int64 // control requests in progress
 
 	store   *cache.Store
 	sources *source.Set

@@ -132,7 +132,7 @@ func (m *metrics) Collect(to chan<- prometheus.Metric) {
 	node.gauge("cache_used_bytes", "What the cache holds on the disk, with its index.", usage.Used)
 	node.gauge("cache_disk_free_bytes", "Free space on the cache disk.", usage.DiskFree)
 	node.flag("cache_disk_full", "Whether the disk has no room although the capacity has.", usage.DiskFull)
-	node.flag("cache_disk_failed", "Whether the cache disk fails writes.", d.health.check(d.store, healthAge) != nil)
+	node.flag("cache_disk_failed", "Whether the cache disk fails writes.", d.health.check(d.store.Check, healthAge) != nil)
 	node.gauge("leases", "Leases in force.", int64(d.catalog.Leases()))
 	node.gauge("open_handles", "Files and directories open on the main mount.", int64(d.server.Handles()))
 	node.gauge("takeovers", "Restarts that the mount has survived.", int64(d.state.Takeovers()))

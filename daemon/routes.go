@@ -7,7 +7,6 @@ import (
 	"io"
 	"net/http"
 	"os"
-	"sync"
 	"time"
 
 	"stagefs/cache"
@@ -24,8 +23,20 @@ const (
 	ioLimit = 30 * time.Second
 )
 
+// cost says how a route's requests are bounded.
+type cost int
+
+const (
+	// light requests are answered from memory or with one small write, and wait for no others.
+	light cost = iota
+	// heavy ones may ask the NAS or read the disk, and take turns with their user's others.
+	heavy
+	// waiting ones only wait for work that the catalog bounds, and may be many.
+	waiting
+)
+
 // streaming serves a route whose work reports progress.
-func streaming[Q, R any](d *daemon, work func(context.Context, catalog.Caller, Q, func([]api.Status)) (R, error)) http.HandlerFunc {
+func streaming[Q, R any](d *daemon, kind cost, work func(context.Context, catalog.Caller, Q, func([]api.Status)) (R, error)) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		p, ok := r.Context().Value(peerKey{}).(*peer)
 		if !ok {
@@ -39,27 +50,56 @@ func streaming[Q, R any](d *daemon, work func(context.Context, catalog.Caller, Q
 			_ = control.Flush()
 		}
 		w.Header().Set("Content-Type", "application/x-ndjson")
-		var request Q
+		progress := progressStream{streams: &d.streams, send: func(versions []api.Status) { send(api.Event[R]{Progress: versions}) }}
 		var result R
-		err := p.refusal
-		if err == nil {
-			_ = control.SetReadDeadline(time.Now().Add(ioLimit))
-			err = decode(r.Body, &request)
-			_ = control.SetReadDeadline(time.Time{})
-		}
-		if err == nil {
-			result, err = work(r.Context(), p.caller, request, func(versions []api.Status) { send(api.Event[R]{Progress: versions}) })
-		}
+		err := withRequest(p, kind, control, r, func(request Q) (err error) {
+			d.streams.Add(1)
+			defer d.streams.Add(-1)
+			result, err = work(r.Context(), p.caller, request, progress.report)
+			return err
+		})
 		if errors.Is(err, cache.ErrNoRoom) {
 			err = fault.NoSpace.Errorf("%w", err)
 		}
 		if err == nil {
 			send(api.Event[R]{Result: &result})
 		} else if r.Context().Err() == nil {
-			d.metrics.failed(err)
+			if !errors.Is(err, api.ErrBusy) { // a waiting job asks again and again, and has not failed
+				d.metrics.failed(err)
+			}
+			progress.flush()
 			send(api.Event[R]{Error: api.ErrorOf(err)})
 		}
 	}
+}
+
+// withRequest reads a request and hands it to serve, within its user's limits.
+func withRequest[Q any](p *peer, kind cost, control *http.ResponseController, r *http.Request, serve func(Q) error) error {
+	if p.refusal != nil {
+		return p.refusal
+	}
+	if kind == waiting && p.waitRefusal != nil {
+		return p.waitRefusal
+	}
+	release, err := p.reserve(r.Context(), r.ContentLength)
+	if err != nil {
+		return err
+	}
+	defer release()
+	var request Q
+	_ = control.SetReadDeadline(time.Now().Add(ioLimit))
+	err = decode(r.Body, &request)
+	_ = control.SetReadDeadline(time.Time{})
+	if err != nil {
+		return err
+	}
+	if kind == heavy {
+		if err := p.work.Acquire(r.Context(), 1); err != nil {
+			return err
+		}
+		defer p.work.Release(1)
+	}
+	return serve(request)
 }
 
 func decode[Q any](body io.Reader, request *Q) error {
@@ -75,8 +115,8 @@ func decode[Q any](body io.Reader, request *Q) error {
 	return nil
 }
 
-func plain[Q, R any](d *daemon, work func(context.Context, catalog.Caller, Q) (R, error)) http.HandlerFunc {
-	return streaming(d, func(ctx context.Context, caller catalog.Caller, request Q, _ func([]api.Status)) (R, error) {
+func plain[Q, R any](d *daemon, kind cost, work func(context.Context, catalog.Caller, Q) (R, error)) http.HandlerFunc {
+	return streaming(d, kind, func(ctx context.Context, caller catalog.Caller, request Q, _ func([]api.Status)) (R, error) {
 		return work(ctx, caller, request)
 	})
 }
@@ -84,21 +124,22 @@ func plain[Q, R any](d *daemon, work func(context.Context, catalog.Caller, Q) (R
 func (d *daemon) routes() http.Handler {
 	mux, c := d.webRoutes(), d.catalog
 	for route, handler := range map[string]http.HandlerFunc{
-		api.RouteInfo:    plain(d, func(context.Context, catalog.Caller, api.Empty) (api.Info, error) { return d.info(), nil }),
-		api.RouteStage:   streaming(d, c.Stage),
-		api.RouteStatus:  plain(d, c.Status),
-		api.RouteList:    plain(d, c.List),
-		api.RouteResolve: plain(d, c.Resolve),
-		api.RouteEvict:   plain(d, c.Evict),
-		api.RoutePin:     plain(d, c.Pin),
-		api.RouteUnpin:   plain(d, c.Unpin),
-		api.RouteRelease: plain(d, c.Release),
-		api.RouteVerify:  plain(d, c.Verify),
-		api.RouteDiff:    plain(d, c.Diff),
-		api.RouteRecheck: plain(d, c.Recheck),
-		api.RouteLimit:   plain(d, d.limit),
-		api.RoutePublish: streaming(d, c.Publish),
-		api.RouteSample:  plain(d, d.sampler()),
+		api.RouteInfo:    plain(d, light, func(context.Context, catalog.Caller, api.Empty) (api.Info, error) { return d.info(), nil }),
+		api.RouteStage:   streaming(d, waiting, c.Stage),
+		api.RouteStatus:  plain(d, heavy, c.Status),
+		api.RouteList:    plain(d, heavy, c.List),
+		api.RouteResolve: plain(d, heavy, c.Resolve),
+		api.RouteEvict:   plain(d, heavy, c.Evict),
+		api.RoutePin:     plain(d, heavy, c.Pin),
+		api.RouteUnpin:   plain(d, heavy, c.Unpin),
+		api.RouteRelease: plain(d, light, c.Release),
+		api.RouteAttach:  plain(d, light, c.Attach),
+		api.RouteVerify:  plain(d, heavy, c.Verify),
+		api.RouteDiff:    plain(d, heavy, c.Diff),
+		api.RouteRecheck: plain(d, heavy, c.Recheck),
+		api.RouteLimit:   plain(d, heavy, d.limit),
+		api.RoutePublish: streaming(d, heavy, c.Publish),
+		api.RouteSample:  plain(d, heavy, newSampler(d.store.Sample).sample),
 	} {
 		mux.Handle("POST "+route, handler)
 	}
@@ -115,7 +156,7 @@ func (d *daemon) info() api.Info {
 		Version: d.opt.Version, PID: os.Getpid(), Mount: text.Raw(cfg.Mount), CacheDir: text.Raw(cfg.CacheDir), MetricsAddr: d.web.address(),
 		Engine: d.stager.Engine(), Shared: d.shared, Passthrough: d.server.Passthrough(), Resend: d.server.Resend(),
 		CapacityBytes: usage.Capacity, UsedBytes: usage.Used, RoomBytes: d.catalog.Room(),
-		Limits: limitsOf(d.sources.Limits()), Sources: []api.SourceInfo{},
+		Limits: limitsOf(d.sources.Limits()), Sources: []api.SourceInfo{}, Leases: d.catalog.Leases(),
 	}
 	for _, src := range d.sources.All() {
 		s := src.Settings()
@@ -123,7 +164,7 @@ func (d *daemon) info() api.Info {
 			Name: text.Raw(s.Name), Path: text.Raw(s.Path), Published: text.Raw(s.Published), Up: src.Up(), Limits: limitsOf(src.Limits()),
 		})
 	}
-	if err := d.health.check(d.store, healthAge); err != nil {
+	if err := d.health.check(d.store.Check, healthAge); err != nil {
 		info.Problems = append(info.Problems, text.Raw(err.Error()))
 	} else if usage.DiskFull {
 		info.Problems = append(info.Problems, "the cache disk is full, so what is not local is read from the source")
@@ -169,21 +210,4 @@ func (d *daemon) limit(_ context.Context, caller catalog.Caller, req api.LimitRe
 	}
 	target.SetLimits(limits)
 	return d.info(), nil
-}
-
-// sampler measures the cache disk for one caller at a time.
-func (d *daemon) sampler() func(context.Context, catalog.Caller, api.SampleRequest) (api.Sample, error) {
-	var one sync.Mutex
-	return func(ctx context.Context, _ catalog.Caller, req api.SampleRequest) (api.Sample, error) {
-		one.Lock()
-		defer one.Unlock()
-		if err := ctx.Err(); err != nil {
-			return api.Sample{}, err
-		}
-		speed, err := d.store.Sample(ctx, req.Concurrency, req.ReadBytes)
-		return api.Sample{
-			BytesPerSecond: speed.ReadBytesPerSecond, OpensPerSecond: speed.ReadsPerSecond,
-			P99Seconds: speed.P99.Seconds(), WriteBytesPerSecond: speed.WriteBytesPerSecond,
-		}, err
-	}
 }

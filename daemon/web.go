@@ -8,10 +8,11 @@ import (
 	"sync"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+	dto "github.com/prometheus/client_model/go"
 	"golang.org/x/net/netutil"
 
-	"stagefs/cache"
 	"stagefs/internal/fault"
 )
 
@@ -19,6 +20,11 @@ const (
 	// healthAge is how old a check of the disk may be for status and metrics. /healthz makes a new one.
 	healthAge   = 5 * time.Second
 	healthLimit = 3 * time.Second
+	// healthGap is the least time between two checks. Each syncs the disk, and anyone can ask for one.
+	healthGap = 250 * time.Millisecond
+	// scrapeRest is how many times its own duration a scrape delays the next, so that scrapes take a fraction of one CPU.
+	scrapeRest  = 3
+	longestRest = time.Second
 )
 
 // diskHealth checks the cache disk, with at most one check stuck on it.
@@ -29,13 +35,15 @@ type diskHealth struct {
 	at      time.Time
 }
 
-func (h *diskHealth) check(store *cache.Store, age time.Duration) error {
+func (h *diskHealth) check(probe func() error, age time.Duration) error {
 	h.mu.Lock()
 	if h.running == nil && time.Since(h.at) >= age {
 		done := make(chan struct{})
-		h.running, h.at = done, time.Now()
+		delay := max(time.Until(h.at.Add(healthGap)), 0)
+		h.running, h.at = done, time.Now().Add(delay)
 		go func() {
-			err := store.Check()
+			time.Sleep(delay)
+			err := probe()
 			h.mu.Lock()
 			defer h.mu.Unlock()
 			h.err, h.running = err, nil
@@ -66,6 +74,17 @@ func (h *diskHealth) check(store *cache.Store, age time.Duration) error {
 	return nil
 }
 
+// paced gathers for one scrape at a time, with a rest after each.
+func paced(metrics prometheus.Gatherer) prometheus.GathererFunc {
+	turn := make(chan struct{}, 1)
+	return func() ([]*dto.MetricFamily, error) {
+		turn <- struct{}{}
+		began := time.Now()
+		defer func() { time.AfterFunc(min(scrapeRest*time.Since(began), longestRest), func() { <-turn }) }()
+		return metrics.Gather()
+	}
+}
+
 func (d *daemon) webRoutes() *http.ServeMux {
 	answer := func(check func() error) http.HandlerFunc {
 		return func(w http.ResponseWriter, _ *http.Request) {
@@ -77,8 +96,8 @@ func (d *daemon) webRoutes() *http.ServeMux {
 		}
 	}
 	mux := http.NewServeMux()
-	mux.Handle("GET /metrics", promhttp.HandlerFor(d.metrics.registry, promhttp.HandlerOpts{MaxRequestsInFlight: 8}))
-	mux.Handle("GET /healthz", answer(func() error { return d.health.check(d.store, 0) }))
+	mux.Handle("GET /metrics", promhttp.HandlerFor(paced(d.metrics.registry), promhttp.HandlerOpts{MaxRequestsInFlight: 8}))
+	mux.Handle("GET /healthz", answer(func() error { return d.health.check(d.store.Check, 0) }))
 	mux.Handle("GET /readyz", answer(func() error {
 		if !d.server.Serving() {
 			return errors.New("the mount is not being served")

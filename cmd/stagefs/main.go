@@ -23,7 +23,14 @@ var version string
 
 func main() {
 	daemon.RunHelper()
-	os.Exit(execute(os.Args))
+	switch os.Args[0] {
+	case launcherName:
+		os.Exit(exitCode(launch(os.Args[1:])))
+	case ownerName:
+		os.Exit(exitCode(ownMount(os.Args[1:])))
+	default:
+		os.Exit(execute(os.Args))
+	}
 }
 
 func execute(args []string) int {

@@ -30,6 +30,7 @@ func runCommand() *cli.Command {
 		ArgsUsage: "REF... -- COMMAND [ARGUMENT...]",
 		Description: `The command finds the first path in STAGEFS_PATH and, with several references, each
 in STAGEFS_PATH_1, STAGEFS_PATH_2 and so on. Signals and the exit code pass through.
+The versions stay held until the command ends, even if stagefs itself is killed.
 With no daemon, a directory or archive gets a private mount for the time being.
 
 Examples:
@@ -79,10 +80,11 @@ func runRun(c *cli.Context) error {
 		held   []holding
 		mounts []*privateMount
 		paths  []text.Raw
+		ran    bool
 	)
 	defer func() {
 		for _, h := range held {
-			h.release(command.ProcessState != nil)
+			h.release(ran)
 		}
 		for _, m := range mounts {
 			m.stop()
@@ -90,7 +92,9 @@ func runRun(c *cli.Context) error {
 	}()
 	err = untilSignal(c.Context, signals, func(ctx context.Context) (err error) {
 		client := connect(c)
-		if _, absent := client.Info(ctx); fault.Of(absent) != fault.Unreachable {
+		_, absent := client.Info(ctx)
+		// A daemon that drops the connection is restarting, or crowded, but it is there.
+		if fault.Of(absent) != fault.Unreachable || errors.Is(absent, api.ErrBroken) {
 			held = []holding{{client, s}}
 		} else if mounts, held, err = mountPrivately(ctx, c, words, s, absent); err != nil {
 			return err
@@ -109,8 +113,11 @@ func runRun(c *cli.Context) error {
 	if err != nil {
 		return err
 	}
-	command.Env = withPaths(os.Environ(), paths)
-	return runToEnd(command, signals)
+	child := launcher(command, s.Lease, held)
+	child.Env = withPaths(os.Environ(), paths)
+	err = runToEnd(child, signals)
+	ran = child.ProcessState != nil
+	return err
 }
 
 // untilSignal runs work, and cancels it at the first signal.

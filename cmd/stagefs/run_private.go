@@ -2,34 +2,28 @@ package main
 
 import (
 	"context"
+	"crypto/rand"
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strings"
 	"syscall"
 	"time"
 
 	"github.com/urfave/cli/v2"
 
-	"stagefs/daemon"
 	"stagefs/internal/api"
 	"stagefs/internal/config"
 	"stagefs/internal/fault"
 	"stagefs/internal/text"
 )
 
-const unmountPatience = 30 * time.Second
-
-// privateMount is a `stagefs mount` child, in a temporary directory that also holds its socket.
+// privateMount is run's side of a mount. A child owns it (see ownMount), so that it can outlast run.
 type privateMount struct {
-	dir    string
-	child  *exec.Cmd
+	privateDir
+	owner  *exec.Cmd
 	exited chan struct{}
 }
-
-func (m *privateMount) mountpoint() string { return filepath.Join(m.dir, "data") }
-func (m *privateMount) socket() string     { return filepath.Join(m.dir, "socket") }
 
 // mountPrivately gives each word a mount of its own. The caller stops the mounts, also after an error.
 // noDaemon is the answer for a word that is not a path.
@@ -70,33 +64,26 @@ func mountPrivately(ctx context.Context, c *cli.Context, words []string, s stagi
 }
 
 func startMount(source string, flags []string) (*privateMount, error) {
-	self, err := os.Executable()
-	if err != nil {
-		return nil, err
-	}
 	// TMPDIR may be on a network file system, inside the source, or too long for a socket.
 	base := config.RuntimeDirs()
 	if err := config.MakePrivate(base[len(base)-1]); err != nil {
 		return nil, fault.Permission.Errorf("no place for a private mount: %w", err)
 	}
-	dir, err := os.MkdirTemp(base[len(base)-1], "run-")
-	if err != nil {
+	dir := filepath.Join(base[len(base)-1], "run-"+strings.ToLower(rand.Text()[:12]))
+	m := &privateMount{privateDir: privateDir(dir), exited: make(chan struct{})}
+	m.owner = selfAs(ownerName, append([]string{dir, source}, flags...)...)
+	m.owner.Stderr = os.Stderr
+	// In its own session Ctrl-C does not take the data from a command that is still saving its state.
+	m.owner.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	// Nothing is written to the pipe. It closes when this process ends.
+	if _, err := m.owner.StdinPipe(); err != nil {
 		return nil, err
 	}
-	m := &privateMount{dir: dir, exited: make(chan struct{})}
-	m.child = exec.Command(self, slices.Concat(
-		[]string{"mount", "--quiet", "--no-prefetch", "--socket=" + m.socket()}, flags, []string{"--", source, m.mountpoint()})...)
-	m.child.Stderr = os.Stderr
-	// The mount gets a supervisor of its own, whatever manages this process.
-	m.child.Env = slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "NOTIFY_SOCKET=") })
-	// In its own session Ctrl-C does not take the data from a command that is still saving its state.
-	m.child.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Pdeathsig: syscall.SIGTERM}
-	if err := m.child.Start(); err != nil {
-		_ = os.Remove(dir)
+	if err := m.owner.Start(); err != nil {
 		return nil, err
 	}
 	go func() {
-		_ = m.child.Wait() // await reads the exit code
+		_ = m.owner.Wait() // await reads the exit code
 		close(m.exited)
 	}()
 	return m, nil
@@ -112,27 +99,18 @@ func (m *privateMount) await(ctx context.Context, client *api.Client) error {
 		case <-ctx.Done():
 			return ctx.Err()
 		case <-m.exited: // it has said why
-			return exitStatus(max(m.child.ProcessState.ExitCode(), int(fault.Other)))
+			return exitStatus(max(m.owner.ProcessState.ExitCode(), int(fault.Other)))
 		case <-time.After(10 * time.Millisecond):
 		}
 	}
 }
 
 func (m *privateMount) stop() {
-	_ = m.child.Process.Signal(syscall.SIGTERM) // it may have ended already
+	_ = m.owner.Process.Signal(syscall.SIGTERM) // it may have ended already
 	select {
 	case <-m.exited:
-	case <-time.After(unmountPatience):
-		_ = m.child.Process.Kill()
+	case <-time.After(unmountPatience + releasePatience):
+		_ = m.owner.Process.Kill()
 	}
-	if err := os.Remove(m.mountpoint()); err != nil && !os.IsNotExist(err) {
-		if err = daemon.ClearMount(m.mountpoint()); err == nil {
-			err = os.Remove(m.mountpoint())
-		}
-		if err != nil {
-			say("warning: cannot remove the private mount: %s; run fusermount3 -uz %s", harmless(err.Error()), m.mountpoint())
-			return
-		}
-	}
-	_ = os.RemoveAll(m.dir) // nothing is mounted under it now
+	m.remove() // in case the owner was killed
 }

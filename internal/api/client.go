@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"net"
 	"net/http"
 	"os"
@@ -23,10 +24,24 @@ const (
 	// reconnectFor is how long a stage request waits for a daemon that went away to come back.
 	reconnectFor = 30 * time.Second
 	retryEvery   = 50 * time.Millisecond
+	// longestRetry is what the time between attempts grows to, so that a crowd of clients does not keep the daemon busy.
+	longestRetry = 2 * time.Second
 )
 
-// errBroken marks a request that may have reached the daemon and got no final answer.
-var errBroken = errors.New("lost the connection to the daemon")
+var (
+	// ErrBroken marks a request that may have reached the daemon and got no final answer.
+	ErrBroken = errors.New("lost the connection to the daemon")
+	// ErrBusy marks a request that the daemon had no room for, and did not begin.
+	ErrBusy = errors.New("too many connections to the daemon")
+	// ErrUnknownRoute marks a request that only a newer daemon would understand.
+	ErrUnknownRoute = errors.New("it is older than this program, so restart it")
+)
+
+// busyError is ErrBusy in the daemon's own words.
+type busyError string
+
+func (e busyError) Error() string { return string(e) }
+func (e busyError) Unwrap() error { return ErrBusy }
 
 // Client talks to one daemon. It keeps no connection between calls, and is safe for concurrent use.
 // Its errors carry a fault.Class: the daemon's own, Unreachable, or Timeout once a context's deadline has passed.
@@ -52,13 +67,16 @@ func (e *Error) Err() error {
 	if class < fault.Other || class > fault.Differs {
 		class = fault.Other
 	}
+	if e.Busy {
+		return class.Errorf("%w", busyError(e.Message))
+	}
 	return class.Errorf("%s", string(e.Message))
 }
 
 // ErrorOf puts an error on the wire.
 func ErrorOf(err error) *Error {
 	class := fault.Of(err)
-	return &Error{Code: int(class), Class: class.String(), Message: text.Raw(err.Error())}
+	return &Error{Code: int(class), Class: class.String(), Message: text.Raw(err.Error()), Busy: errors.Is(err, ErrBusy)}
 }
 
 type dialError struct{ error }
@@ -73,7 +91,7 @@ func (c *Client) dial(ctx context.Context, _, _ string) (net.Conn, error) {
 			return conn, nil
 		}
 		busy := errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.EAGAIN)
-		if busy && time.Since(start) < refusedFor && pause(ctx) {
+		if busy && time.Since(start) < refusedFor && pause(ctx, retryEvery) {
 			continue
 		}
 		if errno, ok := errors.AsType[syscall.Errno](err); ok {
@@ -88,11 +106,11 @@ func (c *Client) dial(ctx context.Context, _, _ string) (net.Conn, error) {
 }
 
 // pause waits between two attempts, and reports whether ctx allows another.
-func pause(ctx context.Context) bool {
+func pause(ctx context.Context, wait time.Duration) bool {
 	select {
 	case <-ctx.Done():
 		return false
-	case <-time.After(retryEvery):
+	case <-time.After(wait):
 		return true
 	}
 }
@@ -111,7 +129,7 @@ func (c *Client) failed(ctx context.Context, err error) error {
 	if e, ok := errors.AsType[dialError](err); ok {
 		return e.error
 	}
-	return fault.Unreachable.Errorf("%w at %s: %w", errBroken, text.Printable(c.socket), err)
+	return fault.Unreachable.Errorf("%w at %s: %w", ErrBroken, text.Printable(c.socket), err)
 }
 
 func call[R, Q any](ctx context.Context, c *Client, route string, request Q, progress func([]Status)) (none R, _ error) {
@@ -154,32 +172,45 @@ func refusal(resp *http.Response, route string) error {
 		return event.Error.Err()
 	}
 	if resp.StatusCode == http.StatusNotFound {
-		return fault.Other.Errorf("the daemon does not know %s: it is older than this program, so restart it", route)
+		return fault.Other.Errorf("the daemon does not know %s: %w", route, ErrUnknownRoute)
 	}
 	return fault.Other.Errorf("the daemon answered %s: %s", resp.Status, text.Printable(string(bytes.TrimSpace(body))))
 }
 
-// Stage makes versions local, and hands each progress event to progress, which may be nil.
-// If the daemon goes away meanwhile, Stage waits for its successor and repeats the request.
-func (c *Client) Stage(ctx context.Context, r StageRequest, progress func([]Status)) (StatusList, error) {
-	var lost time.Time
-	for {
-		list, err := call[StatusList](ctx, c, RouteStage, r, func(versions []Status) {
-			lost = time.Time{}
+// persist makes a request that is safe to repeat. It waits its turn at a busy daemon for as long as ctx
+// allows, and waits for the successor of one that goes away. lost is when that happened, if it has already.
+func persist[R, Q any](ctx context.Context, c *Client, route string, request Q, lost time.Time, progress func([]Status)) (R, error) {
+	for wait := retryEvery; ; wait = min(wait+wait/2, longestRetry) {
+		result, err := call[R](ctx, c, route, request, func(versions []Status) {
+			lost, wait = time.Time{}, retryEvery
 			if progress != nil {
 				progress(versions)
 			}
 		})
-		if lost.IsZero() && errors.Is(err, errBroken) {
+		busy := errors.Is(err, ErrBusy)
+		if busy || lost.IsZero() && errors.Is(err, ErrBroken) {
 			lost = time.Now()
 		}
-		if fault.Of(err) != fault.Unreachable || lost.IsZero() || time.Since(lost) > c.reconnect {
-			return list, err
+		mayReturn := fault.Of(err) == fault.Unreachable && !lost.IsZero() && time.Since(lost) <= c.reconnect
+		if !busy && !mayReturn {
+			return result, err
 		}
-		if !pause(ctx) {
-			return list, c.ended(ctx)
+		if !pause(ctx, wait/2+rand.N(wait/2)) {
+			return result, c.ended(ctx)
 		}
 	}
+}
+
+// Stage makes versions local, and hands each progress event to progress, which may be nil.
+// If the daemon is busy, or goes away meanwhile, Stage waits and repeats the request.
+func (c *Client) Stage(ctx context.Context, r StageRequest, progress func([]Status)) (StatusList, error) {
+	return persist[StatusList](ctx, c, RouteStage, r, time.Time{}, progress)
+}
+
+// Attach ties a lease to this process as well. A daemon gave that lease, so if none is there, Attach waits for it to come back.
+func (c *Client) Attach(ctx context.Context, r AttachRequest) error {
+	_, err := persist[Empty](ctx, c, RouteAttach, r, time.Now(), nil)
+	return err
 }
 
 // Info describes the daemon.

@@ -123,3 +123,23 @@ func TestTrafficLine(t *testing.T) {
 		}
 	}
 }
+
+func TestStageAndAttachWaitForABusyDaemon(t *testing.T) {
+	d := apitest.New(t)
+	var calls atomic.Int64
+	everyThird := func() error {
+		if calls.Add(1)%3 != 0 {
+			return fault.NoSpace.Errorf("%w; try again later", api.ErrBusy)
+		}
+		return nil
+	}
+	apitest.Handle(d, api.RouteStage, func(apitest.Call, api.StageRequest) (api.StatusList, error) { return api.StatusList{}, everyThird() })
+	apitest.Handle(d, api.RouteAttach, func(apitest.Call, api.AttachRequest) (api.Empty, error) { return api.Empty{}, everyThird() })
+	client := api.NewClient(d.Socket)
+	if _, err := client.Stage(t.Context(), api.StageRequest{}, nil); err != nil || calls.Load() != 3 {
+		t.Errorf("stage: %v after %d calls", err, calls.Load())
+	}
+	if err := client.Attach(t.Context(), api.AttachRequest{}); err != nil || calls.Load() != 6 {
+		t.Errorf("attach: %v after %d calls", err, calls.Load())
+	}
+}

@@ -46,6 +46,7 @@ type Error struct {
 	Code    int      `json:"code"` // the exit code
 	Class   string   `json:"class"`
 	Message text.Raw `json:"message"`
+	Busy    bool     `json:"busy,omitempty"` // the request was not begun, and may be sent again
 }
 
 // Empty is a request without fields.
@@ -287,6 +288,7 @@ type Info struct {
 	Limits        Limits       `json:"limits"`
 	Sources       []SourceInfo `json:"sources"`
 	Problems      []text.Raw   `json:"problems,omitempty"` // a full or failed cache disk
+	Leases        int          `json:"leases,omitempty"`   // how many are in force
 }
 
 // SourceInfo describes one source or root.

@@ -47,12 +47,13 @@ func (k leaseKey) note() string {
 type lease struct {
 	Format int `json:"format"`
 	leaseKey
-	Job     string        `json:"job,omitempty"`
-	Process process       `json:"process,omitzero"`
-	TTL     time.Duration `json:"ttl_ns"`
-	Taken   time.Time     `json:"taken"`
-	Expires time.Time     `json:"expires"`
-	Holds   []held        `json:"holds"`
+	Job      string        `json:"job,omitempty"`
+	Process  process       `json:"process,omitzero"`
+	Attached process       `json:"attached,omitzero"`
+	TTL      time.Duration `json:"ttl_ns"`
+	Taken    time.Time     `json:"taken"`
+	Expires  time.Time     `json:"expires"`
+	Holds    []held        `json:"holds"`
 
 	unsaved bool
 }
@@ -331,7 +332,8 @@ func (c *Catalog) reviewLease(seen *lease) {
 	overdue := seen.UID != source.Self().UID && longest > 0 && now.Sub(seen.Taken) > longest
 	tied, lapsed := seen.Process.PID != 0, now.After(seen.Expires)
 	keep := !tied && !lapsed
-	if tied && processOf(seen.Process.PID) == seen.Process {
+	attachedAlive := seen.Attached.PID != 0 && processOf(seen.Attached.PID) == seen.Attached
+	if tied && (attachedAlive || processOf(seen.Process.PID) == seen.Process) {
 		keep, tied = !overdue, false
 	}
 	if !keep && !tied && seen.Job != "" {
@@ -343,7 +345,7 @@ func (c *Catalog) reviewLease(seen *lease) {
 	}
 	c.mu.Lock()
 	l := c.leases[seen.leaseKey]
-	if l != nil && l.Taken.Equal(seen.Taken) && !keep {
+	if l != nil && l.Taken.Equal(seen.Taken) && l.Attached == seen.Attached && !keep {
 		c.endLocked(l, nil)
 		c.log.Info("a lease has expired", "lease", string(l.ID), "uid", l.UID)
 	} else if l != nil && lapsed {
@@ -353,4 +355,26 @@ func (c *Catalog) reviewLease(seen *lease) {
 	if err := c.saveLease(seen.leaseKey); err != nil && !seen.unsaved {
 		c.log.Warn("cannot store a lease", "lease", string(seen.ID), "error", err)
 	}
+}
+
+// Attach ties one of the caller's leases to the calling process as well.
+func (c *Catalog) Attach(ctx context.Context, caller Caller, req api.AttachRequest) (api.Empty, error) {
+	who, err := c.actor(ctx, caller, api.Actor{})
+	if err != nil {
+		return api.Empty{}, err
+	}
+	key, attached := leaseKey{who.UID, req.Lease}, processOf(caller.PID)
+	c.mu.Lock()
+	l := c.leases[key]
+	if l != nil {
+		l.Attached = attached
+	}
+	c.mu.Unlock()
+	if l == nil {
+		return api.Empty{}, fault.NotFound.Errorf("no lease %s; it may have expired", text.Printable(req.Lease))
+	}
+	if err := c.saveLease(key); err != nil { // it holds, and the loop stores it later
+		c.log.Warn("cannot store a lease", "lease", string(key.ID), "error", err)
+	}
+	return api.Empty{}, nil
 }

@@ -1,0 +1,81 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"slices"
+	"syscall"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"stagefs/internal/api"
+	"stagefs/internal/text"
+)
+
+const (
+	// launcherName is the argv[0] of the child that becomes run's command.
+	launcherName = "stagefs-launch"
+	// attachPatience covers a restart of the daemon.
+	attachPatience = 2 * time.Minute
+)
+
+// selfAs returns a command that runs this very program, also after an upgrade, in the role that name selects.
+func selfAs(name string, args ...string) *exec.Cmd {
+	program := "/proc/self/exe"
+	if !exists(program) { // a container without /proc
+		program = os.Args[0]
+	}
+	command := exec.Command(program, args...)
+	command.Args[0] = name
+	return command
+}
+
+// launcher returns a process that ties the lease to itself at each daemon, and only then becomes
+// the command. So the command never runs unleased, whenever run is killed: either the lease
+// is attached in time, or it has ended with run and the command does not start.
+func launcher(command *exec.Cmd, lease text.Raw, held []holding) *exec.Cmd {
+	args := []string{string(lease), command.Path}
+	for _, h := range held {
+		args = append(args, h.client.Socket())
+	}
+	return selfAs(launcherName, slices.Concat(args, []string{""}, command.Args)...)
+}
+
+// launch is the launcher's main. Its arguments are the lease, the program, the sockets,
+// an empty word, and the command's argv. It returns only if the command cannot start.
+func launch(args []string) error {
+	end := slices.Index(args, "")
+	if end < 2 {
+		return fmt.Errorf("%s is only for `stagefs run` to start", launcherName)
+	}
+	lease, program, sockets, argv := text.Raw(args[0]), args[1], args[2:end], args[end+1:]
+	dieOf(syscall.SIGQUIT, syscall.SIGUSR1, syscall.SIGUSR2)
+
+	ctx, cancel := context.WithTimeout(context.Background(), attachPatience)
+	defer cancel()
+	for _, socket := range sockets {
+		err := api.NewClient(socket).Attach(ctx, api.AttachRequest{Lease: lease})
+		// An older daemon keeps the lease for as long as run itself lives.
+		if err != nil && !errors.Is(err, api.ErrUnknownRoute) {
+			return fmt.Errorf("the command was not started, since its data is not leased: %w", err)
+		}
+	}
+	err := syscall.Exec(program, argv, os.Environ())
+	return cannotRun(&fs.PathError{Op: "exec", Path: program, Err: err})
+}
+
+// dieOf gives signals the kernel's default action, which the command will start with.
+// Go's own handlers would drop SIGUSR1 and print stacks for SIGQUIT, even after signal.Reset.
+func dieOf(signals ...syscall.Signal) {
+	const maskBytes = 8
+	var action [4]uint64 // a struct sigaction of zeros is SIG_DFL
+	for _, sig := range signals {
+		_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGACTION, uintptr(sig), uintptr(unsafe.Pointer(&action)), 0, maskBytes, 0, 0)
+	}
+}
