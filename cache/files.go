@@ -79,6 +79,8 @@ type fileCache struct {
 	mu     sync.Mutex
 	open   map[fileKey]*openFile
 	recent list.List
+	// forgets counts the calls of forget. A file that was being opened during one may have been removed, and is not kept.
+	forgets uint64
 }
 
 func newFileCache() *fileCache {
@@ -98,6 +100,7 @@ func (c *fileCache) acquire(k fileKey, open func() (int, error)) (*openFile, err
 		c.mu.Unlock()
 		return f, nil
 	}
+	forgets := c.forgets
 	c.mu.Unlock()
 	fd, err := open()
 	if err != nil {
@@ -105,6 +108,9 @@ func (c *fileCache) acquire(k fileKey, open func() (int, error)) (*openFile, err
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if c.forgets != forgets {
+		return &openFile{fd: fd, key: k, users: 1}, nil
+	}
 	if twin := c.open[k]; twin != nil {
 		c.retire(twin)
 	}
@@ -136,6 +142,7 @@ func (c *fileCache) release(f *openFile) {
 func (c *fileCache) forget(match func(fileKey) bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.forgets++
 	for k, f := range c.open {
 		if match(k) {
 			c.retire(f)

@@ -20,9 +20,6 @@ type IncompleteError struct {
 
 func (e *IncompleteError) Error() string { return fmt.Sprintf("%q is not in the cache", e.Path) }
 
-// use is how much of a data file is wanted, and up to where.
-type use struct{ bytes, end int64 }
-
 // Describe returns an entry as a manifest has it, with its pieces.
 func (g *Generation) Describe(dir uint64, e *Entry) (*manifest.Entry, error) {
 	n := &e.Node
@@ -37,9 +34,20 @@ func (g *Generation) Describe(dir uint64, e *Entry) (*manifest.Entry, error) {
 	return entry, nil
 }
 
-// Freeze makes a complete generation immutable and durable. The caller keeps
-// fetches of its pieces out meanwhile; changes to its tree get ErrFrozen.
+// Freeze makes a complete generation immutable and durable. Meanwhile changes to
+// its tree get ErrFrozen, and it gives out no slots. Those from before it are void.
 func (g *Generation) Freeze(ctx context.Context) error {
+	if g.Summary() != nil {
+		return nil
+	}
+	if err := g.guard.writers.close(ctx); err != nil {
+		return err
+	}
+	defer g.guard.writers.open()
+	return g.freeze(ctx)
+}
+
+func (g *Generation) freeze(ctx context.Context) error {
 	if g.Summary() != nil {
 		return nil
 	}
@@ -78,6 +86,7 @@ func (g *Generation) Freeze(ctx context.Context) error {
 	if err = errors.Join(err, g.store.index.sync()); err != nil {
 		return writeError(err)
 	}
+	g.saveInventory(wanted)
 	g.folder.Lock()
 	defer g.folder.Unlock()
 	if err = g.store.step("rename the manifest"); err == nil {
@@ -95,7 +104,7 @@ func (g *Generation) Freeze(ctx context.Context) error {
 }
 
 // writeManifest checkpoints, and then writes and syncs a manifest. It returns the use of each data file.
-func (g *Generation) writeManifest(ctx context.Context, path string) (sum manifest.Summary, wanted map[dataFile]use, err error) {
+func (g *Generation) writeManifest(ctx context.Context, path string) (sum manifest.Summary, wanted inventory, err error) {
 	if err := errors.Join(g.Checkpoint(), g.store.step("write the manifest")); err != nil {
 		return sum, nil, err
 	}
@@ -104,7 +113,7 @@ func (g *Generation) writeManifest(ctx context.Context, path string) (sum manife
 		return sum, nil, err
 	}
 	defer f.Close()
-	w, wanted := manifest.NewWriter(f), map[dataFile]use{}
+	w, wanted := manifest.NewWriter(f), inventory{}
 	var incomplete IncompleteError
 	err = g.Walk(func(path string, dir uint64, e *Entry) error {
 		n := &e.Node
@@ -115,10 +124,7 @@ func (g *Generation) writeManifest(ctx context.Context, path string) (sum manife
 		complete := !n.Stale && !n.Refused && (n.Listed || !n.IsDir())
 		for i := range entry.Pieces {
 			p := &entry.Pieces[i]
-			if file, start := n.place(int64(i), p); n.Large() || !p.Zero {
-				length, u := int64(manifest.PieceLen(n.Size, int64(i))), wanted[file]
-				wanted[file] = use{u.bytes + roundUp(length, sector), max(u.end, start+length)}
-			}
+			wanted.add(n, int64(i), p)
 			complete = complete && p.Local && g.fresh.get(n.pieceKey(int64(i))) == nil
 		}
 		if dir = max(dir, Root); !complete && (len(incomplete.Dirs) == 0 || incomplete.Dirs[len(incomplete.Dirs)-1] != dir) {
@@ -143,7 +149,7 @@ func (g *Generation) writeManifest(ctx context.Context, path string) (sum manife
 // repack copies the wanted pieces out of segments that are mostly unwanted, so
 // that a few shared files do not keep a whole segment alive. It reports whether
 // any piece moved. What cannot move, for lack of room or otherwise, stays.
-func (g *Generation) repack(ctx context.Context, wanted map[dataFile]use) (moved bool) {
+func (g *Generation) repack(ctx context.Context, wanted inventory) (moved bool) {
 	sparse := map[uint64]bool{}
 	for file, u := range wanted {
 		if file.large {
@@ -171,7 +177,7 @@ func (g *Generation) repack(ctx context.Context, wanted map[dataFile]use) (moved
 		if err := g.ReadPiece(n, 0, buf[:n.Size], 0); err != nil {
 			return err
 		}
-		slot, err := g.ReservePacked(int(n.Size))
+		slot, err := g.pack(&Slot{g: g, length: int(n.Size), own: true, inside: true})
 		if err != nil {
 			return err
 		}

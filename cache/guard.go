@@ -1,4 +1,136 @@
 package cache
 
-// guard decides which changes an open generation accepts.
-type guard struct{}
+import (
+	"errors"
+	"sync"
+	"sync/atomic"
+)
+
+// guard decides which changes an open generation accepts: to its tree, and to its data files.
+type guard struct {
+	protected atomic.Bool
+	unseen    atomic.Bool // no reader can have seen the tree yet
+	withheld  atomic.Bool
+
+	mu     sync.Mutex
+	behind map[uint64]struct{} // the directories in which a change was withheld
+
+	writers writerGate
+	// sheds grows after a Shed has changed the index, and before it touches a file. So a file
+	// that the index called local was intact for as long as sheds has not grown since before that.
+	sheds atomic.Uint64
+}
+
+// Protect makes an open generation keep what was staged, whatever the source does, or ends that.
+// It is kept in memory alone, and never blocks.
+//
+// While protected, a Listed directory gains no name, stays Listed and keeps its attributes,
+// and no name that Keeps reports is removed or replaced. Put, Remove, Retire, SetDir and
+// Link leave such a change out, without an error.
+func (g *Generation) Protect(on bool) { g.guard.protected.Store(on) }
+
+// Protected reports whether protection is on.
+func (g *Generation) Protected() bool { return g.guard.protected.Load() }
+
+// SetUnseen lifts protection while no reader can have seen the tree, as when an
+// archive is first unpacked and a later member may replace an earlier one.
+func (g *Generation) SetUnseen(unseen bool) { g.guard.unseen.Store(unseen) }
+
+func (g *Generation) guarding() bool { return g.Protected() && !g.guard.unseen.Load() }
+
+// Withheld reports whether, since the process began, a change at the source was seen and not applied.
+func (g *Generation) Withheld() bool { return g.guard.withheld.Load() }
+
+// Withhold notes such a change to a directory or to one of its entries.
+func (g *Generation) Withhold(dir uint64) {
+	g.guard.withheld.Store(true)
+	g.guard.mu.Lock()
+	defer g.guard.mu.Unlock()
+	if g.guard.behind == nil {
+		g.guard.behind = map[uint64]struct{}{}
+	}
+	g.guard.behind[dir] = struct{}{}
+}
+
+// Behind reports whether a change in a directory was withheld. Its attributes need not
+// show that: one that was first listed under protection has the source's, and a name too many.
+func (g *Generation) Behind(dir uint64) bool {
+	g.guard.mu.Lock()
+	defer g.guard.mu.Unlock()
+	_, behind := g.guard.behind[dir]
+	return behind
+}
+
+// ClearBehind forgets that, before the directory is compared with the source again.
+func (g *Generation) ClearBehind(dir uint64) {
+	g.guard.mu.Lock()
+	defer g.guard.mu.Unlock()
+	delete(g.guard.behind, dir)
+}
+
+// Keeps reports whether protection is on and covers a node: a file that is empty or has
+// a local piece, a directory that is Listed or has entries, or a node of any other type.
+func (g *Generation) Keeps(serial uint64) (kept bool, err error) {
+	if !g.guarding() {
+		return false, nil
+	}
+	err = g.view(func() error {
+		n, err := fileOf(g, serial)
+		if err == nil {
+			kept, err = g.staged(g, &n)
+		}
+		return err
+	})
+	return kept, err
+}
+
+// staged reports whether a reader can have any of a node without the source. The caller holds keys or editing.
+func (g *Generation) staged(from pages, n *Node) (bool, error) {
+	switch {
+	case n.Stale || n.Refused: // a refused link only stands in until someone may follow it
+		return false, nil
+	case n.IsDir() && !n.Listed:
+		first, err := links(from, n.Serial, "", 1)
+		return len(first) > 0, err
+	case n.IsFile() && n.Size > 0:
+		return g.anyLocal(n)
+	}
+	return true, nil
+}
+
+// withholds reports whether protection keeps the name with this serial, and notes it if so.
+// What is below a directory needs no look, since a directory with entries is kept.
+func (e *edit) withholds(dir, serial uint64) (bool, error) {
+	if !e.g.guarding() {
+		return false, nil
+	}
+	n, err := fileOf(e, serial)
+	if err != nil {
+		return false, err
+	}
+	kept, err := e.g.staged(e, &n)
+	if kept {
+		e.g.Withhold(dir)
+	}
+	return kept, err
+}
+
+// withholdsChangeOf reports whether protection fixes a directory's names and attributes, and notes it if so.
+func (e *edit) withholdsChangeOf(dir *Node) bool {
+	fixed := dir.Listed && e.g.guarding()
+	if fixed {
+		e.g.Withhold(dir.Serial)
+	}
+	return fixed
+}
+
+// withholdsName reports whether protection keeps a name from being added or replaced, and notes it if so.
+func (e *edit) withholdsName(dir *Node, name string) (bool, error) {
+	serial, err := find(e, dir.Serial, name)
+	if errors.Is(err, ErrAbsent) {
+		return e.withholdsChangeOf(dir), nil
+	} else if err != nil {
+		return false, err
+	}
+	return e.withholds(dir.Serial, serial)
+}

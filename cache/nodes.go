@@ -244,6 +244,32 @@ func (g *Generation) Scan(from uint64) (nodes []Node, next uint64, err error) {
 	return nodes, next, err
 }
 
+// eachBatchOfFiles calls visit with all files that have content, stale ones too, in the order of their serials.
+func (g *Generation) eachBatchOfFiles(visit func([]Node) error) error {
+	const batch = 64 * pageSize
+	for from, more := uint64(Root), true; more; from += batch {
+		var files []Node
+		err := g.view(func() error {
+			files, more = nil, from+batch < g.state.next
+			for serial := from; serial < min(g.state.next, from+batch); serial++ {
+				if n, err := g.node(serial); err != nil && !errors.Is(err, ErrStale) {
+					return err
+				} else if n.IsFile() && n.Size > 0 {
+					files = append(files, n)
+				}
+			}
+			return nil
+		})
+		if err == nil {
+			err = visit(files)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // Lineage returns the nodes from the root down to the one with this serial.
 func (g *Generation) Lineage(serial uint64) (nodes []Node, err error) {
 	err = g.view(func() error {

@@ -157,9 +157,37 @@ func (g *Generation) localBytes(n *Node) (bytes int64, err error) {
 	return bytes, nil
 }
 
-// Complete marks a large file as wholly local, if it is. Pieces mostly arrive in
-// order, so the search for a missing one starts at the end.
+func (g *Generation) anyLocal(n *Node) (bool, error) {
+	for i := range manifest.Pieces(n.Size) {
+		if p, _, err := g.piece(n.pieceKey(i)); err != nil || p.Local {
+			return p.Local, err
+		}
+	}
+	return false, nil
+}
+
+func (g *Generation) eachLocalPiece(n *Node, visit func(i int64, p *manifest.Piece)) error {
+	for i := range manifest.Pieces(n.Size) {
+		if p, _, err := g.Piece(n, i); err != nil {
+			return err
+		} else if p.Local {
+			visit(i, &p)
+		}
+	}
+	return nil
+}
+
+// Complete marks a large file as wholly local, if it is. During a freeze or a shed it does nothing.
 func (g *Generation) Complete(n *Node) error {
+	if _, ok := g.guard.writers.enter(); !ok {
+		return nil
+	}
+	defer g.guard.writers.leave()
+	return g.complete(n)
+}
+
+// complete searches for a missing piece from the end, since pieces mostly arrive in order.
+func (g *Generation) complete(n *Node) error {
 	return g.view(func() error {
 		if p, _, err := g.piece(pieceKey{n.Serial, head}); err != nil || p.Local {
 			return err

@@ -37,23 +37,25 @@ func (g *Generation) update(dir uint64, fn func(e *edit, dir *Node) error) error
 // A file in the state that the index has keeps its node. In any other it gets
 // a new one, and the old one is stale. A directory keeps its node while it is
 // the same directory, and is no longer Listed if it has changed.
+//
+// Where protection withholds an item, its node is the one that the name keeps, or else the zero Node.
 func (g *Generation) Put(dir uint64, items []Item) (nodes []Node, err error) {
 	nodes = make([]Node, len(items))
-	err = g.update(dir, func(e *edit, _ *Node) error {
+	err = g.update(dir, func(e *edit, parent *Node) error {
 		changes := make([]link, 0, len(items))
 		for i := range items {
 			item := &items[i]
 			if !manifest.ValidName(item.Name) || i > 0 && items[i-1].Name >= item.Name {
 				return fmt.Errorf("%w: the name %q is invalid or out of order", manifest.ErrDamaged, item.Name)
 			}
-			kept, err := e.keep(dir, item, &nodes[i])
-			if err == nil && !kept {
+			name, err := e.reconcile(parent, item, &nodes[i])
+			if err == nil && name == nameFree {
 				var serial uint64
 				serial, err = e.add(dir, item, &nodes[i])
 				changes = append(changes, link{item.Name, serial})
 			}
-			if err == nil && len(item.Pieces) > 0 {
-				err = e.expect(&nodes[i], item.Pieces, kept || nodes[i].Nlink > 1)
+			if err == nil && name != nameWithheld && len(item.Pieces) > 0 {
+				err = e.expect(&nodes[i], item.Pieces, name == nameCurrent || nodes[i].Nlink > 1)
 			}
 			if err != nil {
 				return err
@@ -64,27 +66,45 @@ func (g *Generation) Put(dir uint64, items []Item) (nodes []Node, err error) {
 	return nodes, err
 }
 
-// keep reports whether the node under the item's name still stands for it, and retires it if not.
-func (e *edit) keep(dir uint64, item *Item, n *Node) (bool, error) {
-	serial, err := find(e, dir, item.Name)
+// nameState is how a name in the index stands to an item.
+type nameState int
+
+const (
+	nameFree     nameState = iota // it needs a new node
+	nameCurrent                   // its node stands for the item
+	nameWithheld                  // it differs, and protection keeps it so
+)
+
+// reconcile compares the node under the item's name with the item, and retires it if it must and may.
+func (e *edit) reconcile(dir *Node, item *Item, n *Node) (nameState, error) {
+	serial, err := find(e, dir.Serial, item.Name)
 	if errors.Is(err, ErrAbsent) {
-		return false, nil
+		if e.withholdsChangeOf(dir) {
+			return nameWithheld, nil
+		}
+		return nameFree, nil
 	} else if err == nil {
 		*n, err = fileOf(e, serial)
 	}
 	if err != nil {
-		return false, err
+		return nameFree, err
 	}
 	here := !n.Stale && n.Via == item.Via && n.Ino == item.Ino
 	switch {
 	case here && n.Same(&item.Attr) && n.SameAccess(&item.Attr) && n.Target == item.Target && n.Leaves == item.Leaves && n.Refused == item.Refused,
 		item.Refused && !n.Stale && n.Via != "": // someone else could follow the link
-		return true, nil
+		return nameCurrent, nil
 	case here && n.IsDir() && item.IsDir():
+		if e.withholdsChangeOf(n) {
+			return nameWithheld, nil
+		}
 		n.Attr, n.Listed = item.Attr, false
-		return true, e.setNode(n)
+		return nameCurrent, e.setNode(n)
 	}
-	return false, e.retire(serial)
+	if withheld, err := e.withholds(dir.Serial, serial); withheld || err != nil {
+		return nameWithheld, err
+	}
+	return nameFree, e.retire(serial)
 }
 
 func (e *edit) allocate() (uint64, error) {
@@ -198,7 +218,12 @@ func (e *edit) retire(serial uint64) error {
 
 // Retire marks a node as stale, if the source has changed it. Its names get new nodes at their next Put.
 func (g *Generation) Retire(serial uint64) error {
-	err := g.update(serial, func(e *edit, _ *Node) error { return e.retire(serial) })
+	err := g.update(serial, func(e *edit, n *Node) error {
+		if withheld, err := e.withholds(n.Parent, serial); withheld || err != nil {
+			return err
+		}
+		return e.retire(serial)
+	})
 	if errors.Is(err, ErrStale) && !g.Lost() {
 		return nil
 	}
@@ -211,7 +236,11 @@ func (g *Generation) Remove(dir uint64, names []string) error {
 		var changes []link
 		for _, name := range names {
 			serial, err := find(e, dir, name)
+			var withheld bool
 			if err == nil {
+				withheld, err = e.withholds(dir, serial)
+			}
+			if err == nil && !withheld {
 				changes, err = append(changes, link{name: name}), e.retire(serial)
 			}
 			if err != nil && !errors.Is(err, ErrAbsent) {
@@ -238,6 +267,12 @@ func (g *Generation) SetDir(dir uint64, attr manifest.Attr, listed bool) error {
 		if n.Attr == attr && n.Listed == listed {
 			return nil
 		}
+		if n.Listed && g.guarding() {
+			if !n.Same(&attr) || !n.SameAccess(&attr) { // a new access time is no change
+				g.Withhold(dir)
+			}
+			return nil
+		}
 		n.Attr, n.Listed = attr, listed
 		return e.setNode(n)
 	})
@@ -245,7 +280,10 @@ func (g *Generation) SetDir(dir uint64, attr manifest.Attr, listed bool) error {
 
 // Link gives a file one more name, as an archive does, and counts it in Nlink.
 func (g *Generation) Link(dir uint64, name string, file uint64) error {
-	return g.update(dir, func(e *edit, _ *Node) error {
+	return g.update(dir, func(e *edit, parent *Node) error {
+		if withheld, err := e.withholdsName(parent, name); withheld || err != nil {
+			return err
+		}
 		n, err := e.node(file)
 		if err != nil {
 			return err

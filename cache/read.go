@@ -24,7 +24,11 @@ func (g *Generation) reader(file dataFile, mode openMode) (*openFile, error) {
 func (g *Generation) ReadPiece(n *Node, i int64, dst []byte, off int) error {
 	var tried manifest.Piece
 	var failed error
+	sheds := g.guard.sheds.Load()
 	for {
+		if now := g.guard.sheds.Load(); now != sheds { // the piece may have been dropped, and fetched again
+			sheds, failed = now, nil
+		}
 		p, _, err := g.Piece(n, i)
 		switch {
 		case err != nil:
@@ -91,18 +95,21 @@ func (g *Generation) readChecked(n *Node, i int64, p *manifest.Piece, dst []byte
 // OpenBacking opens a large file that is wholly local, for the kernel to read
 // without the daemon and so without checksums. The caller closes the descriptor.
 func (g *Generation) OpenBacking(n *Node) (fd int, ok bool) {
+	sheds := g.guard.sheds.Load()
 	if local, err := g.Local(n); err != nil || !local || !n.Large() || g.Damaged() {
 		return -1, false
 	}
 	fd, err := openPath(g.path(dataFile{n.Serial, true}.name()), readBuffered)
+	// After a shed the name may be missing, or that of a new file with holes.
+	shed := g.guard.sheds.Load() != sheds
 	var st unix.Stat_t
-	if err == nil && unix.Fstat(fd, &st) == nil && st.Size == n.Size && !g.Damaged() {
+	if err == nil && !shed && unix.Fstat(fd, &st) == nil && st.Size == n.Size && !g.Damaged() {
 		return fd, true
 	}
 	if err == nil {
 		_ = unix.Close(fd)
 	}
-	if !isShortage(err) && !g.Evicted() {
+	if !isShortage(err) && !shed && !g.Evicted() {
 		g.SetDamaged()
 	}
 	return -1, false
@@ -166,11 +173,15 @@ func (g *Generation) readRun(segment uint64, buf []byte, off int64) int64 {
 // SizeIsRight reports whether a large file that is wholly local has its size on
 // the disk. Checksums do not cover the holes at its end, nor bytes beyond it.
 func (g *Generation) SizeIsRight(n *Node) bool {
+	sheds := g.guard.sheds.Load()
 	if local, _ := g.Local(n); !local {
 		return true
 	}
 	var st unix.Stat_t
 	right := unix.Stat(g.path(dataFile{n.Serial, true}.name()), &st) == nil && st.Size == n.Size
+	if g.guard.sheds.Load() != sheds {
+		return g.SizeIsRight(n)
+	}
 	if !right && !g.Evicted() {
 		g.SetDamaged()
 	}
@@ -182,6 +193,10 @@ func (g *Generation) Reopen() { g.store.files.forget(func(k fileKey) bool { retu
 
 // RestoreSize gives a large file its size again.
 func (g *Generation) RestoreSize(n *Node) error {
+	if _, ok := g.guard.writers.enter(); !ok {
+		return errWithdrawn
+	}
+	defer g.guard.writers.leave()
 	file := dataFile{n.Serial, true}
 	fd, err := g.create(file, n)
 	if err != nil {

@@ -14,6 +14,15 @@ import (
 // where that is closed and durable, and else copies. It reports false if base
 // cannot supply the piece.
 func (g *Generation) Adopt(n *Node, i int64, base *Generation, from *Node) (bool, error) {
+	if _, ok := g.guard.writers.enter(); !ok {
+		return false, nil
+	}
+	defer g.guard.writers.leave()
+	// A freeze or a shed of base cuts the files that have no other link, so none may gain one meanwhile.
+	_, mayLink := base.guard.writers.enter()
+	if mayLink {
+		defer base.guard.writers.leave()
+	}
 	p, _, err := base.Piece(from, i)
 	if err != nil || !p.Local || base.Damaged() || from.Size != n.Size || g.Evicted() || g.Summary() != nil {
 		return false, nil // whatever is wrong with base, the source still has the piece
@@ -29,7 +38,7 @@ func (g *Generation) Adopt(n *Node, i int64, base *Generation, from *Node) (bool
 	if p.Zero && !n.Large() {
 		return true, g.keep(n, i, p, 0)
 	}
-	if base.closed(from, &p) && (!ours.large || !g.has(ours)) {
+	if mayLink && base.closed(from, &p) && (!ours.large || !g.has(ours)) {
 		// A shared file must never be written to, so all its pieces are taken at once.
 		if pieces, ok := g.twinPieces(n, base, from); ok && g.share(base, theirs, ours, start+int64(length)) {
 			g.fresh.touch(ours)

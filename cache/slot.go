@@ -22,6 +22,7 @@ const (
 func roundUp[N int | int64](n, unit N) N { return (n + unit - 1) / unit * unit }
 
 // Slot is room on the disk for one piece. It must end with Commit or Abort.
+// A freeze or a shed makes it void: its writes and its Commit then do nothing, and fail with ErrNoRoom.
 type Slot struct {
 	g        *Generation
 	file     *openFile
@@ -30,20 +31,72 @@ type Slot struct {
 	length   int
 	reserved int64
 	repair   bool // the place that the index already has for the piece
+
+	era    uint64 // of the writers' gate, when the slot was taken
+	inside bool   // it is in that gate, or is the freeze's own and needs no leave
+	own    bool   // the freeze's own
+	void   bool
 }
+
+// enter reports whether the slot may touch its file, which it then may until leave.
+func (s *Slot) enter() bool {
+	if !s.inside && !s.void {
+		s.inside = s.g.guard.writers.reenter(s.era)
+		s.void = !s.inside
+	}
+	return s.inside
+}
+
+func (s *Slot) leave() {
+	if s.inside && !s.own {
+		s.inside = false
+		s.g.guard.writers.leave()
+	}
+}
+
+// packedUnit is the alignment of a piece in a segment.
+func packedUnit(length int) int64 {
+	if length >= manifest.BlockSize {
+		return diskBlock
+	}
+	return sector
+}
+
+// Layout adds up the room that the slots of pieces take, if they are reserved in the order in which they are added.
+type Layout struct{ packed, large int64 }
+
+// Add counts piece i of a file, and returns the room that it takes.
+func (l *Layout) Add(n *Node, i int64) int64 {
+	before, length := l.Bytes(), manifest.PieceLen(n.Size, i)
+	if n.Large() {
+		l.large += roundUp(int64(length), diskBlock)
+	} else {
+		unit := packedUnit(length)
+		l.packed = roundUp(l.packed, unit) + roundUp(int64(length), unit)
+	}
+	return l.Bytes() - before
+}
+
+// Bytes returns the room that all pieces so far take.
+func (l *Layout) Bytes() int64 { return l.packed + l.large }
 
 // Reserve makes room for piece i of a file, or returns ErrNoRoom. For a piece
 // that is local already, the slot is its present place, to repair it in.
 func (g *Generation) Reserve(n *Node, i int64) (*Slot, error) {
+	era, ok := g.guard.writers.enter()
+	if !ok {
+		return nil, errWithdrawn
+	}
+	defer g.guard.writers.leave()
 	p, _, err := g.Piece(n, i)
 	if err != nil {
 		return nil, err
 	}
 	length := manifest.PieceLen(n.Size, i)
 	if !p.Local && !n.Large() {
-		return g.ReservePacked(length)
+		return g.pack(&Slot{g: g, length: length, era: era})
 	}
-	s := &Slot{g: g, length: length, repair: p.Local}
+	s := &Slot{g: g, length: length, repair: p.Local, era: era}
 	if s.repair {
 		g.Reopen()
 	} else if err := s.take(roundUp(int64(length), diskBlock)); err != nil {
@@ -56,12 +109,18 @@ func (g *Generation) Reserve(n *Node, i int64) (*Slot, error) {
 
 // ReservePacked makes room in a segment for a file of one piece, which need not have a node yet.
 func (g *Generation) ReservePacked(length int) (*Slot, error) {
-	unit := int64(sector)
-	if length >= manifest.BlockSize {
-		unit = diskBlock
+	era, ok := g.guard.writers.enter()
+	if !ok {
+		return nil, errWithdrawn
 	}
-	s := &Slot{g: g, length: length}
-	if err := s.take(roundUp(int64(length), unit)); err != nil {
+	defer g.guard.writers.leave()
+	return g.pack(&Slot{g: g, length: length, era: era})
+}
+
+// pack gives a slot its place at the end of the segment that is being filled.
+func (g *Generation) pack(s *Slot) (*Slot, error) {
+	unit := packedUnit(s.length)
+	if err := s.take(roundUp(int64(s.length), unit)); err != nil {
 		return nil, err
 	}
 	f := &g.fresh
@@ -169,7 +228,12 @@ func (g *Generation) create(file dataFile, n *Node) (int, error) {
 // A piece of a block or more goes past the page cache if its memory starts on a
 // page and has the capacity to end on one. That saves allocating, filling and
 // dropping pages that nobody would read.
+//
+// A void slot has nothing to write. For any other, a freeze or a shed waits until Written or Abort.
 func (s *Slot) Target(data []byte) (fd int, offset int64, padded []byte) {
+	if !s.enter() {
+		return s.file.fd, s.offset, nil
+	}
 	g, key, size := s.g, s.file.key, roundUp(len(data), diskBlock)
 	if s.repair || len(data) < manifest.BlockSize || size > cap(data) || !aligned(data) || key.large && size > len(data) {
 		return s.file.fd, s.offset, data
@@ -191,6 +255,10 @@ func (s *Slot) Target(data []byte) (fd int, offset int64, padded []byte) {
 
 // Written takes the outcome of such a write, and returns it with a full disk as ErrNoRoom.
 func (s *Slot) Written(err error) error {
+	if !s.enter() {
+		return errWithdrawn
+	}
+	defer s.leave()
 	if err == nil {
 		if err = s.g.store.step("write data"); err != nil {
 			_ = pwrite(s.file.fd, make([]byte, s.length), s.offset) // an injected failure loses the bytes, as a real one does
@@ -209,7 +277,10 @@ func (s *Slot) Write(data []byte) error {
 }
 
 // Abort gives the room back. It does nothing after Commit.
-func (s *Slot) Abort() { s.end(0) }
+func (s *Slot) Abort() {
+	s.end(0)
+	s.leave()
+}
 
 func (s *Slot) end(written int64) {
 	for _, f := range []*openFile{s.file, s.direct} {
@@ -227,6 +298,11 @@ const writeBehind = 8 << 20
 // Commit makes the piece readable at once, and durable at the next checkpoint.
 // Its bytes must have been written, unless p is Zero.
 func (s *Slot) Commit(n *Node, i int64, p manifest.Piece) error {
+	if !s.enter() {
+		s.end(0)
+		return errWithdrawn
+	}
+	defer s.leave()
 	g, file, end := s.g, s.file.key.dataFile, s.offset+int64(s.length)
 	if edge := s.offset / writeBehind * writeBehind; edge > 0 && s.offset-edge < roundUp(int64(s.length), sector) && !p.Zero && s.direct == nil {
 		_ = unix.SyncFileRange(s.file.fd, edge-writeBehind, writeBehind, unix.SYNC_FILE_RANGE_WRITE) // the sync reports what fails
@@ -251,14 +327,14 @@ func (s *Slot) Commit(n *Node, i int64, p manifest.Piece) error {
 	return g.keep(n, i, p, end)
 }
 
-// keep records a piece whose file has been touched.
+// keep records a piece whose file has been touched. The caller is in the writers' gate.
 func (g *Generation) keep(n *Node, i int64, p manifest.Piece, end int64) error {
 	fresh := &freshPiece{Piece: p, end: end, adds: Totals{LocalBytes: int64(manifest.PieceLen(n.Size, i))}}
 	if !n.Large() {
 		fresh.adds.LocalFiles = 1
 	}
 	if g.fresh.put(n.pieceKey(i), fresh); n.Large() {
-		return g.Complete(n)
+		return g.complete(n)
 	}
 	return nil
 }
