@@ -291,12 +291,17 @@ func (c *copier) retry(ctx context.Context, p *part) {
 	}
 	r := c.request()
 	n, err := c.Gen.Node(p.node.Serial)
-	for again := err == nil; again; again = errors.Is(err, cache.ErrNoRoom) && !c.full.Load() && c.MakeRoom(ctx) {
+	for again := err == nil; again; again = errors.Is(err, cache.ErrNoRoom) && !c.full.Load() && c.makeRoom(ctx) {
 		_, err = c.share(ctx, r, flightKey{n.Serial, p.index}, func(ctx context.Context, f *flight) error {
 			return c.fetch(ctx, r, f, &n, false)
 		})
 	}
-	switch {
+	switch stuck := c.stuck(p.node, p.path, err); {
+	case stuck != nil:
+		c.Gen.Withhold(p.node.Parent)
+		if c.firstToSee(n.Serial) {
+			c.fail(stuck)
+		}
 	case err == nil || errors.Is(err, cache.ErrStale) && !c.Gen.Lost():
 	case errors.Is(err, cache.ErrNoRoom):
 		c.full.Store(true)

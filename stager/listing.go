@@ -229,6 +229,7 @@ func (v *Version) listOnce(ctx context.Context, a asker, dir *cache.Node, grew f
 		return err
 	}
 	defer o.Close()
+	v.Gen.ClearBehind(dir.Serial)
 	var gone []string
 	err = v.Gen.Each(dir.Serial, func(e *cache.Entry) error {
 		if _, found := slices.BinarySearch(o.names, e.Name); !found {

@@ -38,6 +38,9 @@ func (v *Version) Believes(dir cache.Node, present bool) bool {
 		return dir.Listed
 	case !present && !dir.Listed:
 		return false
+	case v.Gen.Protected():
+		// A file with nothing local is believed too. That it has changed shows when it is opened.
+		return true
 	case v.running.Load() > 0 || v.pub.imported.Load() && v.pub.packed.Load() || !v.Source.Up():
 		return true
 	}
@@ -63,7 +66,7 @@ func (v *Version) revalidate(ctx context.Context, r source.Request, dir *cache.N
 			if fault.Of(err) == fault.NotFound || err == nil && now.Ino != dir.Ino {
 				return true, v.tree.Replaced(&v.Root)
 			}
-			return !now.Same(&dir.Attr), err
+			return !now.Same(&dir.Attr) || v.behind(dir), err
 		})
 		if errors.Is(err, source.ErrReplaced) {
 			return err
@@ -88,6 +91,7 @@ func (v *Version) redescribe(ctx context.Context, r source.Request, dir *cache.N
 		return err
 	}
 	defer d.Close()
+	v.Gen.ClearBehind(dir.Serial)
 	for last := ""; ; {
 		entries, err := v.Gen.Entries(dir.Serial, last, namesPerBatch)
 		if err != nil || len(entries) == 0 {

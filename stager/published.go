@@ -33,6 +33,7 @@ type published struct {
 	packed   atomic.Bool            // it has data, so that the source is asked nothing more
 	used     atomic.Pointer[string] // its stamp
 	tried    atomic.Bool            // by a miss
+	standsIn atomic.Bool            // for the walk of the present or last run
 
 	mu    sync.Mutex
 	found *publish.Publication
@@ -123,7 +124,7 @@ func (r *run) usePublication(ctx context.Context) bool {
 	if len(changed) > 0 {
 		r.outdated()
 	}
-	return err == nil && len(changed) == 0
+	return err == nil && len(changed) == 0 && r.pub.imported.Load()
 }
 
 // importBriefly lets the first miss of a version bring in its publication.
@@ -304,7 +305,9 @@ func (im *importer) flush(ctx context.Context, r source.Request, next uint64) er
 		return err
 	}
 	for i, e := range entries {
-		if e.IsDir() {
+		if !nodes[i].Same(&e.Attr) && v.Gen.Behind(dir.Serial) { // a reader listed the directory meanwhile, under protection
+			return errStalePublication
+		} else if e.IsDir() {
 			im.dirs[e.Serial] = nodes[i]
 		}
 	}

@@ -1,6 +1,7 @@
 package stager
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -35,8 +36,11 @@ type Plan struct {
 	Walk bool
 	// Fingerprint, if set, is the listing that is wanted, so a publication that has it needs no walk.
 	Fingerprint string
-	// MakeRoom is called when the cache is full, and reports whether it is worth trying again.
+	// MakeRoom, if set, is called when the cache is full, and reports whether it is worth trying again.
 	MakeRoom func(ctx context.Context) bool
+	// Listed says that the run just before, with the same filter, left the index complete.
+	// This one then copies what is missing, with no walk and no look for a publication.
+	Listed bool
 }
 
 // run is one attempt to make a version local.
@@ -57,8 +61,9 @@ type run struct {
 }
 
 // Run stages the version. Without a filter, it is frozen and ready if Run returns
-// nil. ErrNoRoom means that all that fits is local. Whatever the outcome, what
-// was fetched is kept, and a later run goes on from there. One run at a time.
+// nil. ErrNoRoom means that all that fits is local, that the index is complete, and that
+// nothing else failed. Whatever the outcome, what was fetched is kept, and a later run goes
+// on from there. One run at a time.
 func (v *Version) Run(ctx context.Context, plan Plan) error {
 	v.running.Add(1)
 	defer v.running.Add(-1)
@@ -67,64 +72,96 @@ func (v *Version) Run(ctx context.Context, plan Plan) error {
 	defer r.abort(nil)
 	var err error
 	if v.Gen.Summary() == nil {
-		v.listed.Store(false)
+		if !plan.Listed {
+			v.listed.Store(false)
+		}
 		v.tree.Forget()
 		r.asker.uncached = len(v.Bases()) > 0 || v.Gen.Totals().LocalBytes > 0
 		err = r.capture(ctx)
-		if synced := v.Gen.Checkpoint(); err == nil {
+		if errors.Is(err, source.ErrReplaced) && !errors.Is(err, ErrProtected) && v.Gen.Protected() {
+			v.Gen.Withhold(cache.Root)
+			err = protectedRootError(v.Real, err)
+		}
+		if synced := v.Gen.Checkpoint(); synced != nil && onlyFull(err) {
 			err = synced
 		}
 	}
-	if err == nil && v.Gen.Damaged() && !plan.ListOnly {
-		var report Report
-		if report, err = v.Verify(ctx, Checks{Who: plan.Who, Priority: plan.Priority(), Repair: true}); err == nil && report.Bad > report.Repaired {
-			first := report.Problems[0]
-			for _, p := range report.Problems {
-				if !p.Repaired {
-					first = p
-				}
-			}
-			err = fault.Differs.Errorf("%s cannot be repaired (%s); stage it again with --refresh", text.Printable(first.Path), first.What)
-		}
+	if onlyFull(err) && v.Gen.Damaged() && !plan.ListOnly {
+		return cmp.Or(r.repair(ctx), err)
 	}
 	return err
 }
 
-func (r *run) capture(ctx context.Context) error {
-	dirs, deep := []uint64{cache.Root}, true
-	if !r.IsArchive() && r.usePublication(ctx) {
-		dirs = nil
+// onlyFull reports whether nothing failed, unless for lack of room.
+func onlyFull(err error) bool { return err == nil || errors.Is(err, cache.ErrNoRoom) }
+
+// repair fetches again what is local and damaged.
+func (r *run) repair(ctx context.Context) error {
+	report, err := r.Verify(ctx, Checks{Who: r.Who, Priority: r.Priority(), Repair: true})
+	if err != nil || report.Bad <= report.Repaired {
+		return err
 	}
-	for round := 1; ; round++ {
-		trusted := dirs == nil
-		if err := r.pass(ctx, dirs, deep); err != nil || r.ListOnly {
-			return err
-		} else if !r.Filter.All() {
-			if trusted && !r.pub.imported.Load() {
-				dirs = []uint64{cache.Root} // the publication turned out to be wrong
-				continue
-			}
-			matches, grew, err := r.followLinks(ctx)
-			if err == nil && !matches {
-				r.Unmatched()
-			}
-			if err != nil || !grew || round >= maxRounds {
-				return err
-			}
-			continue
+	first := report.Problems[0]
+	for _, p := range report.Problems {
+		if !p.Repaired {
+			first = p
 		}
-		var err error
-		switch dirs, deep = nil, false; {
-		case r.IsArchive() || trusted && r.pub.imported.Load():
-		case trusted:
-			dirs, deep = []uint64{cache.Root}, true // the publication turned out to be wrong
-		default:
+	}
+	return fault.Differs.Errorf("%s cannot be repaired (%s); stage it again with --refresh", text.Printable(first.Path), first.What)
+}
+
+func (r *run) capture(ctx context.Context) (err error) {
+	if r.Plan.Listed {
+		if r.Filter, err = r.withLinkTargets(ctx, r.Filter); err != nil {
+			return err
+		}
+	} else {
+		r.pub.standsIn.Store(!r.IsArchive() && r.usePublication(ctx))
+	}
+	var dirs []uint64
+	if !r.Plan.Listed && !r.pub.standsIn.Load() {
+		dirs = []uint64{cache.Root}
+	}
+	if r.Filter.All() {
+		return r.captureAll(ctx, dirs)
+	}
+	return r.captureSplit(ctx, dirs)
+}
+
+// publicationFailed reports, once, that the publication which stood in for a walk has turned out to be wrong.
+func (r *run) publicationFailed() bool {
+	return !r.pub.imported.Load() && r.pub.standsIn.Swap(false)
+}
+
+// goesOn reports whether a pass got to its end, though perhaps without room for all.
+func (r *run) goesOn(ctx context.Context, outcome error) bool {
+	return onlyFull(outcome) && ctx.Err() == nil && !r.ListOnly
+}
+
+// captureAll goes over the source until the index matches it, and freezes the generation.
+func (r *run) captureAll(ctx context.Context, dirs []uint64) error {
+	var lacked *cache.IncompleteError // what the last round could not freeze
+	for round, deep := 1, true; ; round++ {
+		err := r.pass(ctx, dirs, deep)
+		if !r.goesOn(ctx, err) {
+			return err
+		}
+		dirs, deep = nil, false
+		switch {
+		case r.publicationFailed():
+			dirs, deep, err = []uint64{cache.Root}, true, nil
+		case err != nil:
+			return err
+		case !r.IsArchive() && !r.pub.standsIn.Load():
 			dirs, err = r.changedDirs(ctx)
 		}
 		if err == nil && len(dirs) == 0 {
 			err = r.Gen.Freeze(ctx)
 			if incomplete, ok := errors.AsType[*cache.IncompleteError](err); ok {
-				dirs, err = incomplete.Dirs, nil
+				if lacked != nil && lacked.Path == incomplete.Path && r.Gen.Protected() && r.Gen.Behind(incomplete.Dirs[0]) {
+					return protectedError(r.Real + "/" + incomplete.Path)
+				}
+				lacked, dirs, err = incomplete, incomplete.Dirs, nil
 			}
 		}
 		if err != nil || len(dirs) == 0 {
@@ -132,6 +169,33 @@ func (r *run) capture(ctx context.Context) error {
 		} else if round == maxRounds {
 			w, _ := r.Where(dirs[0])
 			return fault.Differs.Errorf("%s keeps changing while it is staged; try again once it is written", text.Printable(w.Real))
+		}
+	}
+}
+
+// captureSplit fetches what the filter picks, and then what the links among that lead to.
+func (r *run) captureSplit(ctx context.Context, dirs []uint64) error {
+	for round := 1; ; round++ {
+		outcome := cache.ErrNoRoom
+		if !r.IsArchive() || !r.full.Load() { // an archive is all indexed by its first pass
+			outcome = r.pass(ctx, dirs, true)
+		}
+		if !r.goesOn(ctx, outcome) {
+			return outcome
+		}
+		if r.publicationFailed() {
+			dirs = []uint64{cache.Root}
+			continue
+		}
+		matches, grew, err := r.followLinks(ctx, &r.Filter)
+		if err == nil && !matches && r.Unmatched != nil {
+			r.Unmatched()
+		}
+		if err != nil || !grew || round >= maxRounds {
+			return cmp.Or(err, outcome)
+		}
+		if !r.pub.standsIn.Load() {
+			dirs = []uint64{cache.Root}
 		}
 	}
 }
@@ -177,16 +241,27 @@ func (r *run) visit(ctx context.Context, dir *cache.Node, deep bool) ([]uint64, 
 		default:
 		}
 	})
-	if errors.Is(err, source.ErrChanged) || errors.Is(err, cache.ErrStale) && !r.Gen.Lost() {
+	orphaned := r.keptDir(dir, err)
+	switch {
+	case orphaned:
+	case errors.Is(err, source.ErrChanged) || errors.Is(err, cache.ErrStale) && !r.Gen.Lost():
 		return nil, nil // its parent has changed too, and is listed again
-	} else if err != nil {
+	case err != nil:
 		return nil, err
 	}
-	w, err := r.Where(dir.Serial)
-	if err != nil {
-		return nil, err
+	w, failed := r.Where(dir.Serial)
+	switch {
+	case failed != nil:
+		return nil, failed
+	case orphaned && !dir.Listed && errors.Is(err, source.ErrReplaced):
+		return nil, protectedRootError(w.Real, err)
+	case orphaned && !dir.Listed:
+		return nil, protectedError(w.Real)
 	}
 	return r.subdirs(dir, func(e *cache.Entry) bool {
+		if orphaned && e.Node.Stale && r.Filter.picks(manifest.Join(w.Rel, e.Name)) {
+			r.fail(protectedError(w.Real + "/" + e.Name))
+		}
 		if e.Node.Refused && r.Filter.picks(manifest.Join(w.Rel, e.Name)) {
 			r.fail(source.Error("follow the link", w.Real+"/"+e.Name, syscall.EACCES))
 		}
@@ -241,7 +316,7 @@ func (r *run) outcome(ctx context.Context) error {
 	return nil
 }
 
-// changedDirs compares every directory with the source once more, and returns those that differ.
+// changedDirs compares every directory with the source once more, and returns those to list again.
 func (r *run) changedDirs(ctx context.Context) (dirs []uint64, err error) {
 	var mu sync.Mutex
 	err = r.walk(ctx, []uint64{cache.Root}, func(ctx context.Context, dir *cache.Node) ([]uint64, error) {
@@ -253,7 +328,11 @@ func (r *run) changedDirs(ctx context.Context) (dirs []uint64, err error) {
 		if err != nil && !moved(err) {
 			return nil, err
 		}
-		if err != nil || !dir.Listed || !now.Same(&dir.Attr) {
+		changed := err != nil || !now.Same(&dir.Attr)
+		if changed && dir.Listed && r.Gen.Protected() { // listing it again would change nothing
+			r.Gen.Withhold(dir.Serial)
+			r.outdated()
+		} else if changed || !dir.Listed || r.behind(dir) {
 			mu.Lock()
 			dirs = append(dirs, dir.Serial)
 			mu.Unlock()
@@ -263,6 +342,8 @@ func (r *run) changedDirs(ctx context.Context) (dirs []uint64, err error) {
 	return dirs, err
 }
 
+func (r *run) makeRoom(ctx context.Context) bool { return r.MakeRoom != nil && r.MakeRoom(ctx) }
+
 // reserve makes room for a piece, evicting if the plan allows. ErrNoRoom means that the run is full.
 func (r *run) reserve(ctx context.Context, try func() (*cache.Slot, error), drain func()) (*cache.Slot, error) {
 	for drained := false; !r.full.Load(); {
@@ -271,7 +352,7 @@ func (r *run) reserve(ctx context.Context, try func() (*cache.Slot, error), drai
 			return slot, err
 		}
 		// Pieces in flight may turn out to be holes, which give their room back.
-		if !r.MakeRoom(ctx) {
+		if !r.makeRoom(ctx) {
 			r.full.Store(drained)
 			drain()
 			drained = true

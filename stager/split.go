@@ -2,32 +2,35 @@ package stager
 
 import (
 	"context"
+	"maps"
 	"path"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"stagefs/cache"
+	"stagefs/internal/manifest"
 )
 
 // followLinks has the filter pick what its links lead to within the version, as when a
 // split is a directory of links. It reports whether it picks anything, and more than before.
-func (r *run) followLinks(ctx context.Context) (matches, grew bool, err error) {
-	err = r.Gen.Walk(func(at string, _ uint64, e *cache.Entry) error {
+func (v *Version) followLinks(ctx context.Context, f *Filter) (matches, grew bool, err error) {
+	err = v.Gen.Walk(func(at string, _ uint64, e *cache.Entry) error {
 		n := &e.Node
-		if n.IsDir() || !r.Filter.picks(at) {
+		if n.IsDir() || !f.picks(at) {
 			return ctx.Err()
 		}
 		matches = true
 		if n.Target != "" {
-			if target := r.throughLinks(path.Join(path.Dir(at), n.Target)); !n.Leaves && filepath.IsLocal(target) && target != "." && !covers(r.Filter.exclude, target) {
-				grew = r.Filter.add(target) || grew
+			if target := v.throughLinks(path.Join(path.Dir(at), n.Target)); !n.Leaves && filepath.IsLocal(target) && target != "." && !covers(f.exclude, target) {
+				grew = f.add(target) || grew
 			}
 		} else if e.Cookie != n.Serial { // data is copied under a file's first name
-			w, err := r.Where(n.Serial)
+			w, err := v.Where(n.Serial)
 			if err != nil {
 				return err
 			}
-			grew = r.Filter.add(w.Rel) || grew
+			grew = f.add(w.Rel) || grew
 		}
 		return nil
 	})
@@ -35,12 +38,12 @@ func (r *run) followLinks(ctx context.Context) (matches, grew bool, err error) {
 }
 
 // throughLinks replaces the links among a path's directories by their targets, as far as the index knows them.
-func (r *run) throughLinks(rel string) string {
+func (v *Version) throughLinks(rel string) string {
 	const maxHops = 40
 	dir, done := uint64(cache.Root), ""
 	for hops := 0; hops < maxHops; {
 		name, rest, more := strings.Cut(rel, "/")
-		n, err := r.Gen.Lookup(dir, name)
+		n, err := v.Gen.Lookup(dir, name)
 		if !more || err != nil || n.Leaves || !n.IsDir() && n.Target == "" {
 			break
 		} else if n.IsDir() {
@@ -50,4 +53,42 @@ func (r *run) throughLinks(rel string) string {
 		}
 	}
 	return path.Join(done, rel)
+}
+
+// withLinkTargets returns a filter that also picks what a run with f fetches for its links, as far as the index knows them.
+func (v *Version) withLinkTargets(ctx context.Context, f Filter) (_ Filter, err error) {
+	f.linked = maps.Clone(f.linked)
+	for round, grew := 1, !f.All(); grew && round <= maxRounds && err == nil; round++ {
+		_, grew, err = v.followLinks(ctx, &f)
+	}
+	return f, err
+}
+
+// picker returns the test of whether a run with one of the filters fetches a file. It is nil without filters.
+func (v *Version) picker(ctx context.Context, filters ...Filter) (cache.Picker, error) {
+	if len(filters) == 0 {
+		return nil, nil
+	} else if slices.ContainsFunc(filters, Filter.All) {
+		return func(*cache.Node) (bool, error) { return true, nil }, nil
+	}
+	widened := make([]Filter, len(filters))
+	for i, f := range filters {
+		var err error
+		if widened[i], err = v.withLinkTargets(ctx, f); err != nil {
+			return nil, err
+		}
+	}
+	var parent uint64
+	var dir string
+	return func(file *cache.Node) (bool, error) {
+		if file.Parent != parent {
+			w, err := v.Where(file.Parent)
+			if err != nil {
+				return false, err
+			}
+			parent, dir = file.Parent, w.Rel
+		}
+		rel := manifest.Join(dir, file.Name)
+		return slices.ContainsFunc(widened, func(f Filter) bool { return f.picks(rel) }), nil
+	}, nil
 }

@@ -27,6 +27,13 @@ const (
 // Survey compares what the index has with the source's present listing, and
 // changes neither. It calls differs, one call at a time, until that returns an error.
 func (v *Version) Survey(ctx context.Context, who source.Identity, priority source.Priority, differs func(path string, c Change) error) error {
+	return v.survey(ctx, who, priority, v.surveyDir, differs)
+}
+
+// dirSurvey compares one directory with the source, and returns the subdirectories to go on with.
+type dirSurvey func(ctx context.Context, a asker, dir *cache.Node, report func(string, Change) error) ([]uint64, error)
+
+func (v *Version) survey(ctx context.Context, who source.Identity, priority source.Priority, compare dirSurvey, differs func(string, Change) error) error {
 	a := walkAsker(who, func() source.Priority { return priority })
 	a.uncached = true
 	v.tree.Forget()
@@ -60,7 +67,7 @@ func (v *Version) Survey(ctx context.Context, who source.Identity, priority sour
 				return nil, err
 			}
 		}
-		below, err := v.surveyDir(ctx, a, dir, report)
+		below, err := compare(ctx, a, dir, report)
 		if moved(err) {
 			if err = v.do(ctx, a.request(), func() error { return v.tree.Replaced(&v.Root) }); err == nil {
 				w, _ := v.Where(dir.Serial)
@@ -88,27 +95,74 @@ func (v *Version) surveyDir(ctx context.Context, a asker, dir *cache.Node, repor
 		if err == nil {
 			items, _, err = v.describeAll(ctx, a, dir, o, names)
 		}
-		for i := 0; i < len(items) && err == nil; i++ {
-			now := &items[i]
-			have, absent := v.Gen.Lookup(dir.Serial, now.Name)
-			path, alike := manifest.Join(o.Rel, now.Name), absent == nil && have.Ino == now.Ino && have.Via == now.Via && have.Type() == now.Type()
-			switch {
-			case errors.Is(absent, cache.ErrAbsent):
-				if dir.Listed {
-					err = report(path, Added)
-				}
-			case absent != nil:
-				err = absent
-			case !have.SameAccess(&now.Attr):
-				err = report(path, AccessChanged)
-			case !alike || have.Target != now.Target || !have.IsDir() && (have.Size != now.Size || have.Mtime != now.Mtime):
-				err = report(path, Modified)
-			case !have.IsDir() && !have.Same(&now.Attr):
-				err = report(path, Touched)
+		if err == nil {
+			below, err = v.compareItems(dir, o.Rel, items, below, report)
+		}
+	}
+	return below, err
+}
+
+// surveyKnown is surveyDir, but asks about the names that the index has of an unlisted directory without listing it.
+func (v *Version) surveyKnown(ctx context.Context, a asker, dir *cache.Node, report func(string, Change) error) (below []uint64, err error) {
+	if dir.Listed {
+		return v.surveyDir(ctx, a, dir, report)
+	}
+	w, err := v.Where(dir.Serial)
+	if err != nil {
+		return nil, err
+	}
+	for last := ""; ; {
+		entries, err := v.Gen.Entries(dir.Serial, last, namesPerBatch)
+		if err != nil || len(entries) == 0 {
+			return below, err
+		}
+		names := make([]string, len(entries))
+		for i := range entries {
+			names[i] = entries[i].Name
+		}
+		last = names[len(names)-1]
+		r := a.request()
+		r.Op, r.Count = source.OpStat, 1
+		d, err := call(ctx, v, r, func() (*source.Dir, error) { return v.tree.OpenDir(w, &dir.Attr, false) })
+		if err != nil {
+			return nil, err
+		}
+		items, gone, err := v.describeAll(ctx, a, dir, opened{Dir: d}, names)
+		d.Close()
+		for i := 0; i < len(gone) && err == nil; i++ {
+			err = report(manifest.Join(w.Rel, gone[i]), Removed)
+		}
+		if err == nil {
+			below, err = v.compareItems(dir, w.Rel, items, below, report)
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+}
+
+// compareItems reports how some of the source's entries of a directory differ from the index. It appends the subdirectories that both have to below.
+func (v *Version) compareItems(dir *cache.Node, rel string, items []cache.Item, below []uint64, report func(string, Change) error) (_ []uint64, err error) {
+	for i := 0; i < len(items) && err == nil; i++ {
+		now := &items[i]
+		have, absent := v.Gen.Lookup(dir.Serial, now.Name)
+		path, alike := manifest.Join(rel, now.Name), absent == nil && have.Ino == now.Ino && have.Via == now.Via && have.Type() == now.Type()
+		switch {
+		case errors.Is(absent, cache.ErrAbsent):
+			if dir.Listed {
+				err = report(path, Added)
 			}
-			if alike && have.IsDir() {
-				below = append(below, have.Serial)
-			}
+		case absent != nil:
+			err = absent
+		case !have.SameAccess(&now.Attr):
+			err = report(path, AccessChanged)
+		case !alike || have.Target != now.Target || !have.IsDir() && (have.Size != now.Size || have.Mtime != now.Mtime):
+			err = report(path, Modified)
+		case !have.IsDir() && !have.Same(&now.Attr):
+			err = report(path, Touched)
+		}
+		if alike && have.IsDir() {
+			below = append(below, have.Serial)
 		}
 	}
 	return below, err
@@ -118,7 +172,17 @@ var errDiffers = errors.New("differs")
 
 // Changed reports whether the source differs from the generation in any way.
 func (v *Version) Changed(ctx context.Context, who source.Identity, priority source.Priority) (bool, error) {
-	err := v.Survey(ctx, who, priority, func(string, Change) error { return errDiffers })
+	return v.anyChange(ctx, who, priority, v.surveyDir)
+}
+
+// Differs reports whether anything that an open generation's index has is out of date.
+// Its cost grows with the index, and not with the directories that nobody has listed.
+func (v *Version) Differs(ctx context.Context, who source.Identity, priority source.Priority) (bool, error) {
+	return v.anyChange(ctx, who, priority, v.surveyKnown)
+}
+
+func (v *Version) anyChange(ctx context.Context, who source.Identity, priority source.Priority, compare dirSurvey) (bool, error) {
+	err := v.survey(ctx, who, priority, compare, func(string, Change) error { return errDiffers })
 	if errors.Is(err, errDiffers) {
 		return true, nil
 	}

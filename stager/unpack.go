@@ -62,6 +62,8 @@ func (r *run) unpack(ctx context.Context, repair bool) error {
 		run: r, indexing: !root.Listed, resumed: len(first) > 0, repair: repair,
 		dirs: map[string]*cache.Node{"": &root}, waiting: map[uint64]map[string]*member{}, work: make(chan func() error, 16),
 	}
+	r.Gen.SetUnseen(u.indexing)
+	defer r.Gen.SetUnseen(false)
 	var workers sync.WaitGroup
 	for range min(runtime.NumCPU(), 8) {
 		workers.Go(func() {
@@ -294,8 +296,7 @@ func (u *unpacker) flush() (err error) {
 		nodes, failed := u.Gen.Put(dir, items)
 		for i, m := range members {
 			if m.slot != nil && failed == nil {
-				err = cmp.Or(err, m.slot.Commit(&nodes[i], 0, m.Pieces[0]))
-				u.Counters.StagedBytes.Add(m.Size)
+				err = cmp.Or(err, u.commit(m, &nodes[i]))
 			} else if m.slot != nil {
 				m.slot.Abort()
 			}
@@ -304,6 +305,17 @@ func (u *unpacker) flush() (err error) {
 	}
 	clear(u.waiting)
 	u.count = 0
+	return err
+}
+
+// commit makes a small member local. If its room was taken back, it is indexed all the same.
+func (u *unpacker) commit(m *member, n *cache.Node) error {
+	err := m.slot.Commit(n, 0, m.Pieces[0])
+	if errors.Is(err, cache.ErrNoRoom) {
+		u.full.Store(true)
+		return nil
+	}
+	u.Counters.StagedBytes.Add(m.Size)
 	return err
 }
 

@@ -124,9 +124,7 @@ func (c *verifier) repairArchive(ctx context.Context) (Report, error) {
 	if err != nil || !c.Gen.Damaged() {
 		return before, err
 	}
-	r := &run{Version: c.Version, Plan: Plan{
-		Who: c.Who, Priority: func() source.Priority { return c.Priority }, MakeRoom: func(context.Context) bool { return false },
-	}}
+	r := &run{Version: c.Version, Plan: Plan{Who: c.Who, Priority: func() source.Priority { return c.Priority }}}
 	stream, abort := context.WithCancelCause(ctx)
 	r.abort = abort
 	defer abort(nil)
@@ -183,7 +181,7 @@ func (c *verifier) checkFile(ctx context.Context, path string, n *cache.Node) er
 			if err != nil {
 				unhealed = err
 			}
-		} else if err != nil {
+		} else if err != nil && !errors.Is(err, cache.ErrNotLocal) { // it was shed just now
 			return err
 		}
 		if c.Source && differs == nil && !c.IsArchive() {

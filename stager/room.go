@@ -1,0 +1,160 @@
+package stager
+
+import (
+	"cmp"
+	"context"
+	"errors"
+
+	"golang.org/x/sync/errgroup"
+
+	"stagefs/cache"
+	"stagefs/internal/buffer"
+	"stagefs/internal/manifest"
+	"stagefs/internal/source"
+)
+
+// maxRehearsed is the most permission classes that Rehearse asks about.
+const maxRehearsed = 256
+
+// Shortfall is what a run has yet to fetch.
+type Shortfall struct {
+	// Files are the picked files that are not wholly local, a hard link's names as one. Bytes is what they lack.
+	Files, Bytes int64
+	// Least and Most bound the room that this takes. They differ only if a large file looks
+	// sparse and its pieces are not known, since a piece of zeros takes no room.
+	Least, Most int64
+}
+
+// eachMissing calls visit with each file that f picks and that is not wholly local, in the order in which a run copies them.
+func (v *Version) eachMissing(ctx context.Context, f Filter, visit func(*cache.Node) error) error {
+	picks, err := v.picker(ctx, f)
+	if err != nil {
+		return err
+	}
+	for next := uint64(cache.Root); ; {
+		nodes, after, err := v.Gen.Scan(next)
+		if err = cmp.Or(err, ctx.Err()); err != nil || after == next {
+			return err
+		}
+		next = after
+		for i := range nodes {
+			local, err := v.Gen.Local(&nodes[i])
+			var picked bool
+			if err == nil && !local {
+				picked, err = picks(&nodes[i])
+			}
+			if err == nil && picked {
+				err = visit(&nodes[i])
+			}
+			if err != nil {
+				return err
+			}
+		}
+	}
+}
+
+// Shortfall says, from the index alone, what is missing of the files that f picks.
+func (v *Version) Shortfall(ctx context.Context, f Filter) (Shortfall, error) {
+	var short Shortfall
+	var layout cache.Layout
+	var doubtful int64 // the part of the layout that may turn out to be holes
+	err := v.eachMissing(ctx, f, func(n *cache.Node) error {
+		var unknownRoom, knownData int64
+		for i := range manifest.Pieces(n.Size) {
+			p, known, err := v.Gen.Piece(n, i)
+			if err != nil {
+				return err
+			}
+			length := int64(manifest.PieceLen(n.Size, i))
+			if !p.Local {
+				short.Bytes += length
+			}
+			switch {
+			case !known:
+				unknownRoom += layout.Add(n, i)
+			case p.Zero:
+			case p.Local:
+				knownData += length
+			default:
+				knownData += length
+				layout.Add(n, i)
+			}
+		}
+		if looksSparse(n) {
+			unknownData := max(n.Blocks*512-knownData, 0)
+			doubtful += max(unknownRoom-unknownData, 0)
+		}
+		short.Files++
+		return nil
+	})
+	short.Least, short.Most = layout.Bytes()-doubtful, layout.Bytes()
+	return short, err
+}
+
+// looksSparse is also true of a file that the NAS has compressed.
+func looksSparse(n *cache.Node) bool { return n.Large() && n.Blocks*512 < n.Size-n.Size/8 }
+
+// permissionClass is all that decides who may open a file.
+type permissionClass struct {
+	mode, uid, gid uint32
+	acl            string
+	class          uint64
+}
+
+var errEnough = errors.New("enough classes")
+
+// Rehearse asks the source, as who, to open one missing file of each permission class that f
+// picks. It returns the error that would end a run. A file that has changed is none: the run follows it.
+func (v *Version) Rehearse(ctx context.Context, who source.Identity, f Filter) error {
+	samples := map[permissionClass]cache.Node{}
+	err := v.eachMissing(ctx, f, func(n *cache.Node) error {
+		class := permissionClass{n.Mode, n.UID, n.GID, n.ACL, n.Class}
+		if _, seen := samples[class]; !seen {
+			samples[class] = *n
+		}
+		if len(samples) == maxRehearsed || v.IsArchive() { // all members are read from one file
+			return errEnough
+		}
+		return nil
+	})
+	if err != nil && !errors.Is(err, errEnough) {
+		return err
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	for _, n := range samples {
+		group.Go(func() error { return v.tryOpen(ctx, source.Request{Who: who, Priority: source.Job}, &n) })
+	}
+	return group.Wait()
+}
+
+// tryOpen opens what a run would read a file from.
+func (v *Version) tryOpen(ctx context.Context, r source.Request, n *cache.Node) error {
+	path := v.Real
+	if !v.IsArchive() {
+		first, _, err := v.Gen.Piece(n, 0)
+		if err != nil {
+			return err
+		}
+		if first.Pack != 0 && v.pub.imported.Load() {
+			if buf, ok := v.readPackRange(ctx, r, first.Pack, first.PackOffset, 1); ok {
+				buffer.Give(buf)
+				return nil
+			}
+		}
+		where, err := v.Where(n.Serial)
+		if err != nil {
+			return err
+		}
+		path = where.Real
+	}
+	r = readRequest(r, 0)
+	r.Op = source.OpOpen
+	return v.do(ctx, r, func() error {
+		v.Counters.Ops[source.OpOpen].Add(1)
+		_, err := source.Range{Path: path}.Read()
+		if moved(err) {
+			return v.tree.Replaced(&v.Root)
+		}
+		return err
+	})
+}
