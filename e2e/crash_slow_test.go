@@ -7,7 +7,7 @@ import "testing"
 func TestSlowCrashOfEachNASRequest(t *testing.T) {
 	t.Parallel()
 	n := startRootNode(t, "warm = false\n")
-	n.sweep(1, n.failRequest)
+	n.sweep(fetchingPhases, 1, n.failRequest)
 }
 
 func TestSlowCrashOfPowerAtEachStep(t *testing.T) {

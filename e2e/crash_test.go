@@ -24,6 +24,9 @@ import (
 // lifePhases is a version's life, in order.
 var lifePhases = []string{"stage", "refresh", "evict"}
 
+// fetchingPhases are those that ask the NAS, and so the only ones that a fault of the NAS can strike.
+var fetchingPhases = []string{"stage", "refresh"}
+
 // offerMixed puts a small version on the NAS that has both packed and large files.
 func (n *node) offerMixed(dataset string) {
 	n.t.Helper()
@@ -92,7 +95,8 @@ func (n *node) waitNoWaste(dataset string, others []string) {
 }
 
 // sweep disturbs steps 1, 1+stride, … of each phase, until a phase has no such step.
-func (n *node) sweep(stride int, disturb func(step int, attempt func(context.Context) error) (struck bool)) {
+// A phase in which no fault strikes has not been tested, and fails the test.
+func (n *node) sweep(phases []string, stride int, disturb func(step int, attempt func(context.Context) error) (struck bool)) {
 	n.t.Helper()
 	n.offerMixed("swept")
 	others, _ := filepath.Glob(n.CacheDir + "/gen/*")
@@ -103,15 +107,20 @@ func (n *node) sweep(stride int, disturb func(step int, attempt func(context.Con
 			n.t.Logf("that was at step %d of %s", step, phase)
 		}
 	}()
-	for _, phase = range lifePhases {
-		count := -1
-		for struck := true; struck; count++ {
-			step = 1 + (count+1)*stride
+	for _, phase = range phases {
+		strikes := 0
+		for step = 1; ; step += stride {
+			struck := false
 			n.live("swept", phase, func(attempt func(context.Context) error) { struck = disturb(step, attempt) })
+			if !struck {
+				break
+			}
+			strikes++
 		}
-		if n.t.Logf("%s: disturbed %d steps", phase, count); count == 0 && phase != "evict" {
-			n.t.Errorf("no fault struck in %s", phase)
+		if strikes == 0 {
+			n.t.Fatalf("no fault struck in %s", phase)
 		}
+		n.t.Logf("%s: disturbed %d steps", phase, strikes)
 	}
 	n.Restart() // so that the kernel knows no generation
 	n.until(func() error {
@@ -134,7 +143,7 @@ func TestCrashAtEachStep(t *testing.T) {
 			trigger := newTrigger(t)
 			n := newRootNode(t, harness.Options{Config: fmt.Sprintf("warm = false\nengine = %q\n", engine), Env: trigger.env()})
 			n.Start()
-			n.sweep(stride, func(step int, attempt func(context.Context) error) bool {
+			n.sweep(lifePhases, stride, func(step int, attempt func(context.Context) error) bool {
 				pid := n.ServingPID()
 				n.must(trigger.arm(action, step))
 				err := attempt(t.Context())
@@ -156,7 +165,7 @@ func TestCrashOfSeveralNASRequests(t *testing.T) {
 	t.Parallel()
 	n := startRootNode(t, "warm = false\n")
 	// The slow suite fails every one.
-	n.sweep(shortOr(101, 17), n.failRequest)
+	n.sweep(fetchingPhases, shortOr(101, 17), n.failRequest)
 	n.waitMetric(0, "stagefs_takeovers")
 }
 
@@ -213,7 +222,7 @@ func sweepPowerCuts(t *testing.T, stride int) {
 	n := newRootNode(t, harness.Options{Config: "warm = false\n", Env: trigger.env(), CacheDir: disk.Dir + "/cache"})
 	n.Start()
 	kept := n.ready("kept", smallFiles)
-	n.sweep(stride, func(step int, attempt func(context.Context) error) bool {
+	n.sweep(lifePhases, stride, func(step int, attempt func(context.Context) error) bool {
 		ctx, cancel := context.WithCancel(t.Context())
 		n.must(trigger.arm("stop", step))
 		done := inBackground(func() error { return attempt(ctx) })

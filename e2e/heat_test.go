@@ -13,29 +13,74 @@ import (
 
 func TestHeatRulesKeepTheNewestOnceSettled(t *testing.T) {
 	t.Parallel()
-	const settle = time.Second
-	n := newMixedNode(t, harness.Options{Config: "poll_interval = \"100ms\"\nsettle_time = \"1s\"\n[[rule]]\ndataset = \"imagenet\"\nnewest = 2\n"})
-	for _, version := range []string{"v8", "v9", "v10"} {
-		n.write("sets/imagenet/"+version+"/file", version)
-	}
-	n.Start()
-	n.WaitState("imagenet@v10", api.Ready)
-	n.WaitState("imagenet@v9", api.Ready)
-	n.wantWhy("imagenet@v9", "the newest 2 of imagenet")
+	// An upload that stalls for the settle time may rightly be staged, and so proves nothing.
+	// A slow machine gets a longer settle time, until one upload has kept its pace.
+	for settle := time.Second; settle <= 8*time.Second; settle *= 2 {
+		n := newMixedNode(t, harness.Options{
+			Config: fmt.Sprintf("poll_interval = \"100ms\"\nsettle_time = %q\n[[rule]]\ndataset = \"imagenet\"\nnewest = 2\n", settle),
+		})
+		for _, version := range []string{"v8", "v9", "v10"} {
+			n.write("sets/imagenet/"+version+"/file", version)
+		}
+		n.Start()
+		n.WaitState("imagenet@v10", api.Ready)
+		n.WaitState("imagenet@v9", api.Ready)
+		n.wantWhy("imagenet@v9", "the newest 2 of imagenet")
 
-	// An upload goes on deep in the tree. Should this test itself stall for the settle time, the rule may rightly start.
-	files, stalled := int64(0), false
-	for began, last := time.Now(), time.Now(); time.Since(began) < 2*settle; time.Sleep(50 * time.Millisecond) {
-		n.write(fmt.Sprint("sets/imagenet/v11/a/b/", files), "uploaded")
-		files, stalled, last = files+1, stalled || time.Since(last) > settle*3/4, time.Now()
+		files, keptPace := n.uploadWhileWatched("sets/imagenet/v11/a/b", settle)
+		if !keptPace {
+			t.Logf("the upload stalled with a settle time of %v", settle)
+			n.Stop()
+			continue
+		}
+		wantSame(t, "files staged", n.WaitState("imagenet@v11", api.Ready).Files, files)
+		harness.Eventually(t, "the rule to let go of v9", func() bool { return !strings.Contains(fmt.Sprint(n.Status("imagenet@v9").Why), "rule:") })
+		return
 	}
-	if opens := n.nas.Opens("sets/imagenet/v11"); opens != 0 && !stalled {
-		t.Errorf("%d files were copied while the version was changing", opens)
+	t.Fatal("every upload stalled, so nothing was checked")
+}
+
+// uploadWhileWatched adds files to a directory on the NAS, and fails the test if the daemon copies one meanwhile.
+// It ends once the daemon has judged a listing that it took more than the settle time after its first,
+// which is when a daemon that overlooked the changes would start. It gives up if it stalls.
+func (n *node) uploadWhileWatched(dir string, settle time.Duration) (files int64, keptPace bool) {
+	n.t.Helper()
+	const (
+		unseen    = iota // the daemon has yet to list the directory
+		watched          // the settle time since its first listing is running
+		judgeable        // it has run out
+	)
+	var (
+		phase         = unseen
+		firstListing  time.Time
+		earlyListings int64
+	)
+	began := time.Now()
+	for lastWrite := began; time.Since(began) < 2*settle+patience; time.Sleep(50 * time.Millisecond) {
+		thisWrite := time.Now()
+		n.write(fmt.Sprint(dir, "/", files), "uploaded")
+		files++
+		opens, listings := n.nas.Opens(dir), n.nas.Listings(dir)
+		// The pace is checked after counting, so that no stall can lie behind the counts.
+		if time.Since(lastWrite) > settle/2 {
+			return files, false
+		}
+		lastWrite = thisWrite
+		if opens > 0 {
+			n.t.Fatalf("%d files were copied while the version was changing", opens)
+		}
+		switch {
+		case phase == unseen && listings > 0:
+			phase, firstListing = watched, time.Now()
+		case phase == watched && time.Since(firstListing) > settle*3/2:
+			phase, earlyListings = judgeable, listings
+		case phase == judgeable && listings >= earlyListings+3:
+			// Polls do not overlap, so the later listings show that the first was judged.
+			return files, true
+		}
 	}
-	if got := n.WaitState("imagenet@v11", api.Ready).Files; got != files && !stalled {
-		t.Errorf("staged %d of %d files", got, files)
-	}
-	harness.Eventually(t, "the rule to let go of v9", func() bool { return !strings.Contains(fmt.Sprint(n.Status("imagenet@v9").Why), "rule:") })
+	n.t.Fatalf("the daemon listed %s only %d times during the upload", dir, n.nas.Listings(dir))
+	return files, false
 }
 
 func TestHeatComesFromReadingThrough(t *testing.T) {

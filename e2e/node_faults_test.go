@@ -55,4 +55,7 @@ func (f faultTrigger) hit() bool {
 }
 
 // disarm reports whether the fault struck.
-func (f faultTrigger) disarm() bool { return os.Remove(string(f)) != nil }
+func (f faultTrigger) disarm() bool {
+	_ = os.Remove(string(f)) // a fault that struck has renamed it
+	return f.hit()
+}

@@ -58,14 +58,8 @@ func TestEnginesAgree(t *testing.T) {
 	defer store.Close()
 	gen, err := store.Create(manifest.Attr{Mode: unix.S_IFDIR}, func(uint32) ([]byte, error) { return nil, nil })
 	check(t, err)
-	engines := map[string]engine{Threads: threadEngine{}}
-	if err := ProbeUring(); err != nil {
-		t.Logf("without io_uring: %v", err)
-	} else {
-		engines[Uring], err = newRingEngine()
-		check(t, err)
-	}
-	for name, e := range engines {
+	agree := func(t *testing.T, e engine) {
+		defer e.close()
 		var group sync.WaitGroup
 		for i := range 35 * len(cases) {
 			c := cases[i%len(cases)]
@@ -86,15 +80,23 @@ func TestEnginesAgree(t *testing.T) {
 				written := make([]byte, c.size)
 				fd, off, _ := slot.Target(j.Buf)
 				if _, _ = unix.Pread(fd, written, off); err != nil || got != c.want || got == "read" && !bytes.Equal(written, data) {
-					t.Errorf("%s: %s as %d: %s (%v), wrote %q; want %s", name, c.name, c.who.UID, got, err, written, c.want)
+					t.Errorf("%s as %d: %s (%v), wrote %q; want %s", c.name, c.who.UID, got, err, written, c.want)
 				}
 			}
 			group.Add(1)
 			e.submit(j)
 		}
 		group.Wait()
-		e.close()
 	}
+	t.Run(Threads, func(t *testing.T) { agree(t, threadEngine{}) })
+	t.Run(Uring, func(t *testing.T) {
+		if err := ProbeUring(); err != nil {
+			testenv.Missing(t, "needs io_uring: %v", err)
+		}
+		ring, err := newRingEngine()
+		check(t, err)
+		agree(t, ring)
+	})
 }
 
 // A thread that waits in io_uring_enter shows in vmstat as a whole CPU of I/O wait.

@@ -82,6 +82,7 @@ type link struct {
 	changed  chan struct{} // closed when the fault is replaced
 	counts   Counts
 	opens    map[string]int64 // nil for a synthetic tree
+	listings map[string]int64 // opens of directories; nil for a synthetic tree
 	waiting  int
 	freeAt   time.Time // when the bandwidth is next free
 }
@@ -112,6 +113,9 @@ func (l *link) cross(interrupt <-chan struct{}, tid uint32, op Op, path string) 
 	l.counts.Ops[op]++
 	if op == Open && l.opens != nil {
 		l.opens[path]++
+	}
+	if op == Opendir && l.listings != nil {
+		l.listings[path]++
 	}
 	l.waiting++
 	l.counts.Peak = max(l.counts.Peak, l.waiting)

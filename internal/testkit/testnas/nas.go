@@ -207,6 +207,10 @@ func (n *NAS) Counts() Counts { return call[Counts](n, "Counts", false) }
 // A synthetic tree keeps no record of paths.
 func (n *NAS) Opens(prefix string) int64 { return call[int64](n, "Opens", relative(prefix)) }
 
+// Listings counts the opens of one directory since the last Reset.
+// A synthetic tree keeps no record of paths.
+func (n *NAS) Listings(dir string) int64 { return call[int64](n, "Listings", relative(dir)) }
+
 // Reset zeroes the counts.
 func (n *NAS) Reset() { call[Counts](n, "Counts", true) }
 

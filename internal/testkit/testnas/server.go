@@ -93,6 +93,7 @@ func (s *server) Start(opts Options, _ *bool) error {
 	if opts.Synthetic == nil {
 		s.link.mu.Lock()
 		s.link.opens = map[string]int64{}
+		s.link.listings = map[string]int64{}
 		s.link.mu.Unlock()
 	}
 	return s.Mount(true, nil)
@@ -197,7 +198,18 @@ func (s *server) Counts(reset bool, counts *Counts) error {
 	if reset {
 		l.counts = Counts{Ops: map[Op]int64{}, Hung: l.counts.Hung}
 		clear(l.opens)
+		clear(l.listings)
 	}
+	return nil
+}
+
+func (s *server) Listings(dir string, total *int64) error {
+	s.link.mu.Lock()
+	defer s.link.mu.Unlock()
+	if s.link.listings == nil {
+		return errors.New("a synthetic tree does not count listings by path: use Counts")
+	}
+	*total = s.link.listings[dir]
 	return nil
 }
 
