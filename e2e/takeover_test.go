@@ -122,11 +122,13 @@ func TestTakeoverOfManyKillsUnderReaders(t *testing.T) {
 
 // holder is what a job holds on to in one version.
 type holder struct {
-	root, bind string
-	files      testtree.Flat
-	file       *os.File
-	mapping    []byte
-	shell      int // a process whose working directory is the version
+	root, bind  string
+	files       testtree.Flat
+	file        *os.File
+	mapping     []byte
+	unmap       func() error // once only, since the address may then be another mapping's
+	shell       int          // a process whose working directory is the version
+	shellExited <-chan error
 }
 
 func (n *node) hold(root string, files testtree.Flat) holder {
@@ -135,10 +137,20 @@ func (n *node) hold(root string, files testtree.Flat) holder {
 	var err error
 	h.mapping, err = unix.Mmap(int(h.file.Fd()), 0, int(files.Size), unix.PROT_READ, unix.MAP_SHARED)
 	n.must(err)
-	n.t.Cleanup(func() { _ = unix.Munmap(h.mapping) })
+	h.unmap = sync.OnceValue(func() error { return unix.Munmap(h.mapping) })
+	n.t.Cleanup(func() { _ = h.unmap() })
 	n.must(unix.Mount(root, h.bind, "", unix.MS_BIND, ""))
-	h.shell, _ = n.spawn(harness.Command{Program: "sleep", Args: []string{"600"}, Dir: root})
+	h.shell, h.shellExited = n.spawn(harness.Command{Program: "sleep", Args: []string{"600"}, Dir: root})
 	return h
+}
+
+// letGo ends the job before the test ends.
+func (h holder) letGo() error {
+	if err := syscall.Kill(h.shell, syscall.SIGKILL); err != nil {
+		return err
+	}
+	<-h.shellExited
+	return errors.Join(h.unmap(), h.file.Close(), testenv.Detach(h.bind))
 }
 
 // checkMapping has the kernel touch the pages, so that a bad one is an error and not a SIGBUS.
@@ -162,13 +174,16 @@ func (h holder) check() error {
 		checkColdTree(h.bind, h.files), checkColdTree(fmt.Sprintf("/proc/%d/cwd", h.shell), h.files))
 }
 
+// installBinary replaces a program as a package manager does, so that running processes keep the old file.
+func installBinary(t testing.TB, from, to string) {
+	t.Helper()
+	harness.Run(t, harness.Command{Program: "cp", Args: []string{"--remove-destination", from, to}}).Want(t, 0)
+}
+
 func TestTakeoverKeepsWhatJobsHold(t *testing.T) {
 	binary, trigger := filepath.Join(testenv.TempDir(t), "stagefs"), newTrigger(t)
-	install := func() {
-		harness.Run(t, harness.Command{Program: "cp", Args: []string{"--remove-destination", harness.Binary(t), binary}}).Want(t, 0)
-	}
-	install()
-	n := newRootNode(t, harness.Options{Env: trigger.env(), Wrapper: []string{"sh", "-c", `shift; exec "$0" "$@"`, binary}})
+	installBinary(t, harness.Binary(t), binary)
+	n := newRootNode(t, harness.Options{Env: trigger.env(), Binary: binary})
 	n.Start()
 	n.needResend()
 	leader := n.PID()
@@ -191,7 +206,7 @@ func TestTakeoverKeepsWhatJobsHold(t *testing.T) {
 			n.waitSuccessor(old)
 		}},
 		{"upgrade", func() {
-			install()
+			installBinary(t, harness.Binary(t), binary)
 			old := n.ServingPID()
 			n.must(n.Signal(syscall.SIGUSR2))
 			n.waitSuccessor(old)

@@ -40,12 +40,10 @@ func build() (string, error) {
 	if path := os.Getenv("STAGEFS_BIN"); path != "" {
 		return filepath.Abs(path)
 	}
-	out, err := exec.Command("go", "env", "GOMOD").Output()
-	goMod := strings.TrimSpace(string(out))
-	if err != nil || filepath.Base(goMod) != "go.mod" {
-		return "", errors.Join(errors.New("cannot find the stagefs source: run inside it, or set STAGEFS_BIN"), err)
+	root, err := sourceRoot()
+	if err != nil {
+		return "", err
 	}
-	root := filepath.Dir(goMod)
 	touchSources(root)
 
 	// The directory outlives the run, so an unchanged tree is not linked again.
@@ -56,10 +54,23 @@ func build() (string, error) {
 		return "", err
 	}
 	defer lock.Close()
+	return compile(root, dir, race)
+}
 
+func sourceRoot() (string, error) {
+	out, err := exec.Command("go", "env", "GOMOD").Output()
+	goMod := strings.TrimSpace(string(out))
+	if err != nil || filepath.Base(goMod) != "go.mod" {
+		return "", errors.Join(errors.New("cannot find the stagefs source: run inside it, or set STAGEFS_BIN"), err)
+	}
+	return filepath.Dir(goMod), nil
+}
+
+// compile builds the source at root into dir, which the caller has locked.
+func compile(root, dir string, withRace bool) (string, error) {
 	output, link, binary := filepath.Join(dir, "output"), filepath.Join(dir, "link"), filepath.Join(dir, "stagefs")
 	args, cgo := []string{"build", "-buildvcs=false", "-o", output}, "CGO_ENABLED=0"
-	if race {
+	if withRace {
 		args, cgo = append(args, "-race"), "CGO_ENABLED=1"
 	}
 	cmd := exec.Command("go", append(args, "./cmd/stagefs")...)

@@ -33,6 +33,7 @@ type Options struct {
 	Config  string // the text of a configuration file
 	Single  string // if set, run `stagefs mount` on this directory or archive
 
+	Binary  string   // the stagefs that the daemon and its commands run; Build's if empty
 	Args    []string // more flags
 	Env     []string
 	User    *User    // who runs it, and then owns Dir
@@ -81,9 +82,12 @@ func (p *Process) Log() string {
 }
 
 func (p *Process) commandLine() ([]string, error) {
-	binary, err := Build()
-	if err != nil {
-		return nil, err
+	binary := p.Binary
+	if binary == "" {
+		var err error
+		if binary, err = Build(); err != nil {
+			return nil, err
+		}
 	}
 	// The file is always named, so that the machine's own is never read.
 	args := []string{binary, "daemon", "--config", p.ConfigPath(), "--mount", p.Mount}
@@ -296,5 +300,5 @@ func (p *Process) Close() (err error) {
 
 // Command is a stagefs command that talks to this daemon, as the user who runs it.
 func (p *Process) Command(args ...string) Command {
-	return Command{Args: args, Env: []string{"STAGEFS_SOCKET=" + p.Socket}, User: p.User}
+	return Command{Program: p.Binary, Args: args, Env: []string{"STAGEFS_SOCKET=" + p.Socket}, User: p.User}
 }
