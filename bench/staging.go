@@ -103,7 +103,7 @@ func (r *rig) scaleRun(files int) (result scaleResult) {
 			o := r.read(load{Root: path, Data: data, Sample: data.Files / 10, Verify: true})
 			result.read = single("µs a file", 1e6/o.filesPerSecond())
 		}))
-		result.peakAll = single("MiB", n.residentMiB("VmHWM"))
+		result.peakAll = single("MiB", n.memoryMiB(peakResident))
 		result.first = &series{unit: "ms"}
 		result.start = &series{unit: "ms", take: func() float64 {
 			check(n.Stop())

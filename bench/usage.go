@@ -6,10 +6,10 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 )
 
@@ -24,19 +24,23 @@ func (n node) cpuSeconds() (total float64) {
 	return total
 }
 
-// residentMiB adds up fields of the daemon's processes' status.
-func (n node) residentMiB(fields ...string) (total float64) {
+// memoryMiB adds up a size over the daemon's processes. One that has just ended counts for nothing.
+func (n node) memoryMiB(size func(procfs.ProcStatus) uint64) (total float64) {
 	for _, pid := range n.PIDs() {
-		status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-		for line := range strings.Lines(string(status)) {
-			if f := strings.Fields(line); len(f) == 3 && slices.Contains(fields, strings.TrimSuffix(f[0], ":")) {
-				kib, _ := strconv.ParseFloat(f[1], 64)
-				total += kib / 1024
-			}
+		proc, err := procfs.NewProc(pid)
+		if err != nil {
+			continue
+		}
+		if status, err := proc.NewStatus(); err == nil {
+			total += float64(size(status)) / (1 << 20)
 		}
 	}
 	return total
 }
+
+func residentWithoutFiles(s procfs.ProcStatus) uint64 { return s.RssAnon + s.RssShmem }
+
+func peakResident(s procfs.ProcStatus) uint64 { return s.VmHWM }
 
 // peakMiB returns the most memory, mapped files aside, that the daemon was seen to hold during f.
 func (n node) peakMiB(f func()) (peak float64) {
@@ -44,7 +48,7 @@ func (n node) peakMiB(f func()) (peak float64) {
 	go func() {
 		var most float64
 		for {
-			most = max(most, n.residentMiB("RssAnon", "RssShmem"))
+			most = max(most, n.memoryMiB(residentWithoutFiles))
 			select {
 			case <-stop:
 				result <- most
@@ -82,14 +86,12 @@ func (r *rig) memoryLimit(limit int64) (wrapper []string) {
 func memoryCgroup() (parent, knob string) {
 	const root = "/sys/fs/cgroup"
 	var unified string
-	for line := range strings.Lines(string(must(os.ReadFile("/proc/self/cgroup")))) {
-		_, rest, _ := strings.Cut(strings.TrimSpace(line), ":")
-		controllers, path, _ := strings.Cut(rest, ":")
-		if slices.Contains(strings.Split(controllers, ","), "memory") {
-			return filepath.Join(root, "memory", path), "memory.limit_in_bytes"
+	for _, cgroup := range must(must(procfs.Self()).Cgroups()) {
+		if slices.Contains(cgroup.Controllers, "memory") {
+			return filepath.Join(root, "memory", cgroup.Path), "memory.limit_in_bytes"
 		}
-		if controllers == "" {
-			unified = path
+		if cgroup.HierarchyID == 0 {
+			unified = cgroup.Path
 		}
 	}
 	for dir := filepath.Join(root, unified); ; dir = filepath.Dir(dir) {

@@ -289,12 +289,9 @@ func TestCrashRecoveryReadsNoMoreOfALargeCache(t *testing.T) {
 		for range 3 { // background work adds to some starts
 			n.Restart()
 			n.wantState(api.Ready, dataset+"@v1")
-			io, err := os.ReadFile(fmt.Sprintf("/proc/%d/io", n.ServingPID()))
+			io, err := n.process(n.ServingPID()).IO()
 			n.must(err)
-			var chars float64
-			_, err = fmt.Sscanf(string(io), "rchar: %f", &chars)
-			n.must(err)
-			read, allocations = min(read, chars), min(allocations, n.Metric("go_memstats_mallocs_total"))
+			read, allocations = min(read, float64(io.RChar)), min(allocations, n.Metric("go_memstats_mallocs_total"))
 		}
 		return read, allocations
 	}

@@ -3,10 +3,11 @@ package e2e
 import (
 	"os"
 	"path/filepath"
-	"strings"
+	"slices"
 	"syscall"
 	"testing"
 
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
 	"stagefs/internal/testkit/harness"
@@ -35,13 +36,8 @@ func TestGatesHoldWithAndWithoutADoor(t *testing.T) {
 			n.must(os.WriteFile(n.source("data", ".stagefs"), []byte("the user's"), 0o644))
 			n.Stage("data@v1")
 			n.wantSealed("data", true)
-			table, err := os.ReadFile("/proc/self/mountinfo")
-			n.must(err)
-			for _, point := range []string{n.Mount, root} {
-				if !strings.Contains(string(table), " "+c.root+" "+point+" ro,nosuid,nodev,noatime") {
-					t.Errorf("want %s mounted read-only at %s:\n%s", c.root, point, table)
-				}
-			}
+			n.wantReadOnlyMount(n.Mount, c.root)
+			n.wantReadOnlyMount(root, c.root)
 			n.Replace(syscall.SIGKILL)
 			if data, err := os.ReadFile(filepath.Join(root, ".stagefs")); string(data) != "the user's" {
 				t.Errorf("a file with the door's name has %q (%v)", data, err)
@@ -56,5 +52,21 @@ func TestGatesHoldWithAndWithoutADoor(t *testing.T) {
 				t.Errorf("after a revocation the user reads %q", seen)
 			}
 		})
+	}
+}
+
+// wantReadOnlyMount requires a mount at point that shows the directory root of its file system.
+func (n *node) wantReadOnlyMount(point, root string) {
+	n.t.Helper()
+	table, err := procfs.GetMounts()
+	n.must(err)
+	i := slices.IndexFunc(table, func(m *procfs.MountInfo) bool { return m.MountPoint == point && m.Root == root })
+	if i < 0 {
+		n.t.Fatalf("%s is not mounted at %s", root, point)
+	}
+	for _, option := range []string{"ro", "nosuid", "nodev", "noatime"} {
+		if _, set := table[i].Options[option]; !set {
+			n.t.Errorf("%s lacks the option %s: %v", point, option, table[i].Options)
+		}
 	}
 }

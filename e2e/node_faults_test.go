@@ -5,9 +5,10 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"strings"
 	"syscall"
 	"testing"
+
+	"github.com/prometheus/procfs"
 
 	"stagefs/internal/testkit/harness"
 	"stagefs/internal/testkit/testenv"
@@ -20,12 +21,16 @@ func (n *node) whileUnserved(work func()) (killed int) {
 	n.must(n.Signal(syscall.SIGSTOP))
 	defer func() { n.must(n.Signal(syscall.SIGCONT)) }()
 	n.must(syscall.Kill(killed, syscall.SIGKILL))
-	harness.Eventually(n.t, "the serving process to die", func() bool {
-		status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", killed))
-		return err != nil || strings.Contains(string(status), "(zombie)") && strings.Contains(string(status), "Threads:\t1\n")
-	})
+	harness.Eventually(n.t, "the serving process to die", func() bool { return harness.Gone(killed) })
 	work()
 	return killed
+}
+
+func (n *node) process(pid int) procfs.Proc {
+	n.t.Helper()
+	proc, err := procfs.NewProc(pid)
+	n.must(err)
+	return proc
 }
 
 func (n *node) waitSuccessor(old int) {

@@ -84,8 +84,8 @@ func TestSealedMountInAnotherNamespace(t *testing.T) {
 		Args:    []string{"--mount", "--propagation", "private", "sh", "-c", script, "sh", n.Mount, filepath.Dir(n.Dir) + "/"},
 	})
 	harness.Eventually(t, "the namespace", func() bool {
-		name, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", pid))
-		return string(name) == "sleep\n"
+		name, _ := n.process(pid).Comm()
+		return name == "sleep"
 	})
 	inside := fmt.Sprintf("/proc/%d/root%s", pid, root)
 	file := n.open(filepath.Join(inside, smallFiles.Path(0)))

@@ -20,9 +20,9 @@ type daemonLoad struct{ goroutines, descriptors, threads float64 }
 
 func (n *node) load() daemonLoad {
 	n.t.Helper()
-	tasks, err := os.ReadDir(fmt.Sprintf("/proc/%d/task", n.ServingPID()))
+	stat, err := n.process(n.ServingPID()).Stat()
 	n.must(err)
-	return daemonLoad{n.Metric("go_goroutines"), n.Metric("process_open_fds"), float64(len(tasks))}
+	return daemonLoad{n.Metric("go_goroutines"), n.Metric("process_open_fds"), float64(stat.NumThreads)}
 }
 
 func (l daemonLoad) within(base, margin daemonLoad) error {

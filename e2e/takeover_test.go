@@ -14,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
 	"stagefs/internal/api"
@@ -210,7 +211,7 @@ func TestTakeoverKeepsWhatJobsHold(t *testing.T) {
 			old := n.ServingPID()
 			n.must(n.Signal(syscall.SIGUSR2))
 			n.waitSuccessor(old)
-			if running, _ := os.Readlink(fmt.Sprintf("/proc/%d/exe", n.ServingPID())); running != binary {
+			if running, _ := n.process(n.ServingPID()).Executable(); running != binary {
 				t.Errorf("the successor runs %q, want the new %s", running, binary)
 			}
 		}},
@@ -303,14 +304,18 @@ func TestTakeoverLeavesNoHelperBehind(t *testing.T) {
 	t.Parallel()
 	n := startRootNode(t, "warm = false\n")
 	root := n.ready("data", testtree.Flat{Files: 2000, Size: 10, PerDir: 1000})
-	proc := func(pid int, name string) string { return fmt.Sprintf("/proc/%d/%s", pid, name) }
+	openFiles := func(pid int) []string {
+		proc, err := procfs.NewProc(pid)
+		if err != nil {
+			return nil
+		}
+		targets, _ := proc.FileDescriptorTargets() // it may end meanwhile
+		return targets
+	}
 	stopHelper := func() int {
 		for _, pid := range n.PIDs()[2:] {
-			fds, _ := filepath.Glob(proc(pid, "fd/*"))
-			for _, fd := range fds {
-				if target, _ := os.Readlink(fd); target == root && syscall.Kill(pid, syscall.SIGSTOP) == nil {
-					return pid
-				}
+			if slices.Contains(openFiles(pid), root) && syscall.Kill(pid, syscall.SIGSTOP) == nil {
+				return pid
 			}
 		}
 		return 0
@@ -335,8 +340,5 @@ func TestTakeoverLeavesNoHelperBehind(t *testing.T) {
 		}
 	})
 	n.Replace(syscall.SIGKILL)
-	harness.Eventually(t, "the helper to end", func() bool {
-		fds, _ := os.ReadDir(proc(helper, "fd"))
-		return len(fds) == 0
-	})
+	harness.Eventually(t, "the helper to end", func() bool { return len(openFiles(helper)) == 0 })
 }

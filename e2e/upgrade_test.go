@@ -9,8 +9,6 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/prometheus/procfs"
-
 	"stagefs/internal/api"
 	"stagefs/internal/testkit/harness"
 	"stagefs/internal/testkit/testenv"
@@ -55,9 +53,7 @@ func TestUpgradeFromTheLastRelease(t *testing.T) {
 	installBinary(t, harness.Binary(t), installed)
 	n.must(n.Signal(syscall.SIGUSR2))
 	n.waitSuccessor(released)
-	successor, err := procfs.NewProc(n.ServingPID())
-	n.must(err)
-	running, err := successor.Executable()
+	running, err := n.process(n.ServingPID()).Executable()
 	n.must(err)
 	wantSame(t, "the successor's program", running, installed) // the release's ends in " (deleted)"
 	n.waitRound(reader)

@@ -9,10 +9,11 @@ import (
 	"path/filepath"
 	"runtime"
 	"slices"
-	"strconv"
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/prometheus/procfs"
 
 	"stagefs/internal/api"
 	"stagefs/internal/testkit/testenv"
@@ -203,13 +204,10 @@ func (p *Process) PIDs() []int {
 		return nil
 	}
 	children := map[int][]int{}
-	entries, _ := os.ReadDir("/proc")
-	for _, entry := range entries {
-		if pid, err := strconv.Atoi(entry.Name()); err == nil {
-			if stat := procStat(pid); len(stat) > 1 {
-				parent, _ := strconv.Atoi(stat[1])
-				children[parent] = append(children[parent], pid)
-			}
+	all, _ := procfs.AllProcs()
+	for _, proc := range all {
+		if stat, err := proc.Stat(); err == nil {
+			children[stat.PPID] = append(children[stat.PPID], proc.PID)
 		}
 	}
 	pids := []int{p.PID()}
@@ -219,17 +217,14 @@ func (p *Process) PIDs() []int {
 	return pids
 }
 
-// procStat returns the fields of /proc/PID/stat from the state on.
-func procStat(pid int) []string {
-	data, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
-	return strings.Fields(string(data[strings.LastIndexByte(string(data), ')')+1:]))
-}
-
-// gone reports whether every thread of a process has ended, and so its files are closed.
-func gone(pid int) bool {
-	const threads = 17
-	stat := procStat(pid)
-	return len(stat) <= threads || stat[0] == "Z" && stat[threads] == "1"
+// Gone reports whether every thread of a process has ended, and so its files are closed.
+func Gone(pid int) bool {
+	proc, err := procfs.NewProc(pid)
+	if err != nil {
+		return true
+	}
+	stat, err := proc.Stat()
+	return err != nil || stat.State == "Z" && stat.NumThreads == 1
 }
 
 // Signal signals the process that was started.
@@ -277,7 +272,7 @@ func (p *Process) Kill() error {
 	for _, pid := range pids {
 		_ = syscall.Kill(pid, syscall.SIGKILL)
 	}
-	for start := time.Now(); len(pids) > 0; pids = slices.DeleteFunc(pids, gone) {
+	for start := time.Now(); len(pids) > 0; pids = slices.DeleteFunc(pids, Gone) {
 		if time.Since(start) > patience {
 			return fmt.Errorf("SIGKILL did not end the processes %v", pids)
 		}

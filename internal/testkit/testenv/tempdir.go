@@ -11,6 +11,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 )
 
@@ -54,21 +55,18 @@ func RemoveAll(dir string) error {
 	return os.RemoveAll(dir)
 }
 
+// unescapeMount undoes the kernel's escapes, which procfs leaves in.
 var unescapeMount = strings.NewReplacer(`\040`, " ", `\011`, "\t", `\012`, "\n", `\134`, `\`)
 
 // Mounts lists the mount points at or under dir, parents first. It sends no request to any of them.
 func Mounts(dir string) ([]string, error) {
-	table, err := os.ReadFile("/proc/self/mountinfo")
+	table, err := procfs.GetMounts()
 	if err != nil {
 		return nil, err
 	}
 	var points []string
-	for line := range strings.Lines(string(table)) {
-		fields := strings.Split(line, " ")
-		if len(fields) < 5 {
-			continue
-		}
-		if point := unescapeMount.Replace(fields[4]); point == dir || strings.HasPrefix(point, dir+"/") {
+	for _, mount := range table {
+		if point := unescapeMount.Replace(mount.MountPoint); point == dir || strings.HasPrefix(point, dir+"/") {
 			points = append(points, point)
 		}
 	}

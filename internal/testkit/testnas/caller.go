@@ -10,12 +10,14 @@ import (
 	"sync"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 )
 
 const nobody = 65534
 
 // procStatus returns a thread's status by field, or nil if the thread is gone.
+// procfs has neither the groups nor the pending signals.
 func procStatus(tid uint32) map[string][]string {
 	data, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", tid))
 	if err != nil {
@@ -44,17 +46,18 @@ func dying(tid uint32) bool {
 		}
 	}
 	// An io_uring worker can take its SIGKILL and then go on with queued work.
-	data, err := os.ReadFile("/proc/" + status["Tgid"][0] + "/stat")
+	pid, _ := strconv.Atoi(status["Tgid"][0])
+	return exiting(pid)
+}
+
+func exiting(pid int) bool {
+	const pfExiting = 4
+	proc, err := procfs.NewProc(pid)
 	if err != nil {
 		return true
 	}
-	const flagsField, pfExiting = 6, 4
-	fields := strings.Fields(string(data[strings.LastIndexByte(string(data), ')')+1:]))
-	if len(fields) <= flagsField {
-		return true
-	}
-	flags, _ := strconv.ParseUint(fields[flagsField], 10, 64)
-	return flags&pfExiting != 0
+	stat, err := proc.Stat()
+	return err != nil || stat.Flags&pfExiting != 0
 }
 
 // groupBook finds callers' supplementary groups, which a FUSE request does not carry.
