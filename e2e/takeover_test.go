@@ -150,7 +150,9 @@ func (h holder) letGo() error {
 	if err := syscall.Kill(h.shell, syscall.SIGKILL); err != nil {
 		return err
 	}
-	<-h.shellExited
+	if err := <-h.shellExited; err == nil {
+		return errors.New("the job's process had ended by itself")
+	}
 	return errors.Join(h.unmap(), h.file.Close(), testenv.Detach(h.bind))
 }
 

@@ -1,3 +1,5 @@
+//go:build slow
+
 package e2e
 
 import (
@@ -26,7 +28,8 @@ type releasedVersion struct {
 
 func (v releasedVersion) ref() string { return v.dataset + "@v1" }
 
-func TestUpgradeFromTheLastRelease(t *testing.T) {
+// It is slow for the build of the release; the rest takes seconds.
+func TestSlowUpgradeFromTheLastRelease(t *testing.T) {
 	t.Parallel()
 	testenv.NeedRoot(t)
 	installed := filepath.Join(testenv.TempDir(t), "stagefs")
