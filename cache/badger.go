@@ -115,7 +115,7 @@ func (x *index) open() error {
 		WithMemTableSize(d.memtable).WithNumMemtables(2).WithNumCompactors(2).
 		WithBaseTableSize(d.memtable).WithBaseLevelSize(4 * d.memtable).
 		WithNumLevelZeroTables(3).WithNumLevelZeroTablesStall(24).
-		WithValueThreshold(min(d.memtable/10, 1<<20)).WithValueLogFileSize(64 << 20)
+		WithValueThreshold(d.valueLimit()).WithValueLogFileSize(64 << 20)
 	opt.TableSizeMultiplier = 1
 	return survive(func() (err error) {
 		if x.db, err = badger.OpenManaged(opt); err == nil {

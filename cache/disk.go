@@ -82,17 +82,26 @@ func (d *disk) free(inodes uint64) int64 {
 // indexFloor is the free space that badger may need at once, for a log and for a compaction.
 func (d *disk) indexFloor() int64 { return max(12*d.memtable, 4<<20) }
 
+// reclaimFloor is the free space that badger needs to drop keys, before the first table goes.
+// It is below indexFloor, or an index that had filled the disk could never shrink.
+func (d *disk) reclaimFloor() int64 { return d.indexFloor() / 2 }
+
+// valueLimit is the size from which badger keeps a page in its value log, which does not shrink.
+func (d *disk) valueLimit() int64 { return d.memtable / 8 }
+
 // roomForIndex returns nil if badger may write. It writes through sparse
 // mappings, where a full or failed disk is a SIGBUS and not an error.
-func (d *disk) roomForIndex() error {
-	if d.free(2*spareInodes) < d.indexFloor() {
+func (d *disk) roomForIndex() error { return d.roomToWrite(d.indexFloor()) }
+
+func (d *disk) roomToWrite(bytes int64) error {
+	if d.free(2*spareInodes) < bytes {
 		return unix.ENOSPC
 	}
 	_, err := d.probe.WriteAt([]byte("probe\n"), 0)
 	return err
 }
 
-func (d *disk) saveCounter(next uint32) error {
+func (d *disk) saveCounter(next uint64) error {
 	if _, err := d.counter.WriteAt(fmt.Appendf(nil, "%010d\n", next), 0); err != nil {
 		return err
 	}

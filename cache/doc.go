@@ -12,6 +12,10 @@
 //   - A generation is frozen if its manifest exists, and the manifest is renamed
 //     into place only after all data and the index are synced.
 //
+// The capacity is charged for data and for the index of local data. The index of
+// names that were only listed counts against their own generation's writes alone,
+// so that looking at a large tree evicts nothing.
+//
 // The index of a frozen generation is rebuilt from its manifest when it is lost;
 // an open generation is lost with it. The package knows nothing of the NAS, and
 // decides nothing about what to keep.

@@ -57,7 +57,12 @@ func (e *edit) page(kind byte, a uint64, b uint32) (page, error) {
 	return e.g.page(kind, a, b)
 }
 
-func (e *edit) rawPage(k key, p page) { e.raw[k] = p }
+func (e *edit) rawPage(k key, p page) {
+	if k.kind == kindLink {
+		e.state.size.names += keyBytes
+	}
+	e.raw[k] = p
+}
 
 func (e *edit) node(serial uint64) (Node, error) {
 	records, ok := e.pages[e.g.key(kindNodes, serial/pageSize, 0)]
@@ -69,29 +74,74 @@ func (e *edit) node(serial uint64) (Node, error) {
 	return parseNode(serial, records[serial%pageSize])
 }
 
-func (e *edit) set(k key, i int, record []byte) error {
+// set replaces record i of a page, and returns the old record and by how much the index grows.
+func (e *edit) set(k key, i int, record []byte) (old []byte, growth int64, err error) {
 	records, ok := e.pages[k]
 	if !ok {
 		p, err := e.g.store.index.get(k)
 		if err != nil {
-			return err
+			return nil, 0, err
 		}
 		records = p.records()
 	}
+	if len(records) == 0 {
+		growth = keyBytes
+	}
 	for len(records) <= i {
 		records = append(records, nil)
+		growth += offsetBytes
 	}
+	old = records[i]
 	records[i], e.pages[k] = record, records
-	return nil
+	return old, growth + int64(len(record)-len(old)), nil
 }
 
 func (e *edit) setNode(n *Node) error {
-	return e.set(e.g.key(kindNodes, n.Serial/pageSize, 0), int(n.Serial%pageSize), n.record())
+	old, growth, err := e.set(e.g.key(kindNodes, n.Serial/pageSize, 0), int(n.Serial%pageSize), n.record())
+	if n.IsDir() && len(old) == 0 {
+		growth += keyBytes // its list of pages
+	}
+	e.state.size.names += growth
+	return err
 }
 
 func (e *edit) setPiece(k pieceKey, p *manifest.Piece) error {
 	at, i := e.g.piecePage(k)
-	return e.set(at, i, p.Append(make([]byte, 0, 56+len(p.CRCs))))
+	record := p.Append(make([]byte, 0, 56+len(p.CRCs)))
+	old, growth, err := e.set(at, i, record)
+	if err != nil {
+		return err
+	}
+	size := &e.state.size
+	size.pieces += growth
+	beside := int64(offsetBytes)
+	if k.index == head { // a local file also answers for a name of average size
+		beside += size.names / int64(max(e.state.next, 1))
+	}
+	if p.Local {
+		size.local += beside + int64(len(record))
+	}
+	if d := manifest.NewDecoder(old); len(old) > 0 && d.Piece().Local {
+		size.local = max(size.local-beside-int64(len(old)), 0)
+	}
+	return nil
+}
+
+// pageRoom returns how many of the records a page of entries may hold. Long names
+// make it fewer than entriesPerPage, so that the page stays out of badger's value log.
+func (e *edit) pageRoom(records [][]byte) int {
+	longest := 0
+	for _, r := range records {
+		longest = max(longest, len(r))
+	}
+	return min(entriesPerPage, int(e.g.store.disk.valueLimit()-keyBytes)/(longest+offsetBytes))
+}
+
+func recordBytes(records [][]byte) (bytes int64) {
+	for _, r := range records {
+		bytes += int64(len(r)) + offsetBytes
+	}
+	return bytes
 }
 
 // link applies changes, sorted by name, to a directory's entries. A page that is
@@ -125,18 +175,21 @@ func (e *edit) link(dir uint64, changes []link) error {
 		}
 		records := merge(p, changes[from:])
 		changes = changes[:from]
-		if old.len() > 0 && len(records) <= entriesPerPage {
+		e.state.size.names += recordBytes(records) - int64(max(len(p)-offsetBytes, 0))
+		room := e.pageRoom(records)
+		if old.len() > 0 && len(records) <= room {
 			e.rawPage(e.g.key(kindEntries, dir, uint32(number)), makePage(records))
 			continue
 		}
 		var parts [][]byte
-		for part := range slices.Chunk(records, entriesPerPage/2) {
+		for part := range slices.Chunk(records, room/2) {
 			if len(parts) > 0 {
 				_, least = parseLink(part[0])
 			}
 			e.rawPage(e.g.key(kindEntries, dir, uint32(unused)), makePage(part))
 			parts, unused = append(parts, linkRecord(unused, string(least))), unused+1
 		}
+		e.state.size.names += recordBytes(parts) + int64(len(parts))*keyBytes
 		if old.len() > 0 {
 			e.rawPage(e.g.key(kindEntries, dir, uint32(number)), nil)
 		}
@@ -203,7 +256,9 @@ func (e *edit) commit() error {
 	if err := g.store.index.commit(writes); err != nil {
 		return err
 	}
-	if g.state = e.state; e.committed != nil {
+	g.state = e.state
+	g.updateAccount(func(a *account) { a.setState(e.state) })
+	if e.committed != nil {
 		e.committed()
 	}
 	e.committed = nil

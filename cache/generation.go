@@ -1,13 +1,15 @@
 package cache
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
 
@@ -45,18 +47,35 @@ type state struct {
 	segmentEnd int64
 	whole      bool // the index has all that the manifest has
 	Totals
+	size indexSize
 }
 
 func (s *state) page() page {
 	return manifest.AppendUints(nil, s.next, uint64(s.segment), uint64(s.segmentEnd), manifest.Flags(s.whole),
-		uint64(s.Files), uint64(s.Bytes), uint64(s.LocalFiles), uint64(s.LocalBytes))
+		uint64(s.Files), uint64(s.Bytes), uint64(s.LocalFiles), uint64(s.LocalBytes),
+		uint64(s.size.names), uint64(s.size.pieces), uint64(s.size.local))
 }
 
 func parseState(p page) (state, error) {
 	d := manifest.NewDecoder(p)
 	s := state{next: d.Uint(), segment: uint32(d.Uint()), segmentEnd: d.Size(), whole: d.Uint()&1 != 0}
 	s.Totals = Totals{int64(d.Uint()), int64(d.Uint()), int64(d.Uint()), int64(d.Uint())}
-	return s, d.Err()
+	if err := d.Err(); err != nil {
+		return s, err
+	}
+	s.size = indexSize{names: int64(d.Uint()), pieces: int64(d.Uint()), local: int64(d.Uint())}
+	if d.Err() != nil { // earlier releases end the page before the size, and ignore it
+		s.size = s.typicalSize()
+	}
+	return s, nil
+}
+
+// typicalSize estimates the index from the totals alone.
+func (s *state) typicalSize() indexSize {
+	const nameBytes, pieceBytes, bytesPerIndexByte = 80, 48, 7000
+	files := max(min(s.LocalFiles, s.LocalBytes), 0) // empty files have no piece
+	pieces := files*pieceBytes + max(s.LocalBytes, 0)/bytesPerIndexByte
+	return indexSize{names: int64(s.next) * nameBytes, pieces: pieces, local: pieces + files*nameBytes}
 }
 
 // Generation is one capture of a version. Its locks are taken in the order of its fields.
@@ -71,7 +90,8 @@ type Generation struct {
 	sightings                               atomic.Int64
 	freezing                                atomic.Bool
 	epoch                                   atomic.Uint64 // of the index that it was loaded from
-	charge                                  int64         // guarded by space.mu
+	light                                   atomic.Bool   // it has a light file; see CreateLight
+	account                                 account
 
 	checkpointing sync.Mutex
 	editing       sync.Mutex // the one writer of its keys
@@ -91,7 +111,8 @@ type Generation struct {
 
 func (s *Store) newGeneration(id uint32) *Generation { return &Generation{store: s, id: id} }
 
-// ID returns the generation's number, which is never used again.
+// ID returns the generation's number. No other generation gets it until 2^28 more have been
+// created, and then only if nothing in the cache refers to it.
 func (g *Generation) ID() uint32 { return g.id }
 
 // Summary returns the totals and hashes of a frozen generation, and nil for an open one.
@@ -174,8 +195,15 @@ func (g *Generation) makeFolder() error {
 	}
 	g.folder.Lock()
 	defer g.folder.Unlock()
+	return g.writeFolder()
+}
+
+// writeFolder makes the folder and its record durable. The caller holds folder.
+func (g *Generation) writeFolder() error {
 	if g.dropped.Load() {
 		return ErrStale
+	} else if g.onDisk.Load() {
+		return nil
 	}
 	err := g.store.step("make a folder")
 	if err == nil {
@@ -184,8 +212,12 @@ func (g *Generation) makeFolder() error {
 	if err == nil {
 		err = errors.Join(replaceFile(g.path(recordName), g.record), syncPath(filepath.Dir(g.dir())))
 	}
-	g.onDisk.Store(err == nil)
-	return err
+	if err != nil {
+		return err
+	}
+	g.onDisk.Store(true)
+	_ = g.removeLight() // the folder takes precedence, and Drop tries again
+	return nil
 }
 
 // Record returns the caller's own description of the generation.
@@ -199,7 +231,15 @@ func (g *Generation) Record() []byte {
 func (g *Generation) SaveRecord(record []byte) error {
 	g.folder.Lock()
 	defer g.folder.Unlock()
-	if g.record = record; !g.onDisk.Load() || g.dropped.Load() {
+	g.record = record
+	switch {
+	case g.dropped.Load():
+		return nil
+	case g.onDisk.Load():
+	case g.light.Load():
+		return g.store.disk.insist(g.writeFolder)
+	default:
+		_ = g.writeFolder() // it has lived in memory so far, and can go on doing so
 		return nil
 	}
 	if err := g.store.step("save a record"); err != nil {
@@ -236,21 +276,46 @@ func (g *Generation) SetSound(sightings int64) {
 }
 
 func (g *Generation) lose(cause string) {
-	if !g.lost.Swap(true) {
-		g.store.log.Error("a generation is lost", "generation", g.id, "cause", cause)
+	if g.lost.Swap(true) {
+		return
 	}
+	level := slog.LevelError
+	if g.light.Load() { // it had no data, and was not meant to be durable
+		level = slog.LevelDebug
+	}
+	g.store.log.Log(context.Background(), level, "a generation is lost", "generation", g.id, "cause", cause)
 }
 
 // Evict drops the data and keeps the index, so that reads can go to the source.
+// The room is there when it returns, since that index is no longer charged.
 func (g *Generation) Evict() error {
+	changed := []*Generation{g}
+	if g.sharesData() { // the others' parts of those files grow, and nothing records who they are
+		changed = slices.DeleteFunc(g.store.unsorted(), func(other *Generation) bool { return !other.onDisk.Load() })
+	}
+	err := g.evict()
+	if g.Evicted() {
+		g.Claim(0)
+		g.store.Recount(changed...)
+	}
+	return err
+}
+
+func (g *Generation) evict() error {
 	g.checkpointing.Lock()
 	defer g.checkpointing.Unlock()
 	g.folder.Lock()
 	defer g.folder.Unlock()
-	if from := g.dir(); !g.Evicted() && g.onDisk.Load() {
-		if err := g.rename(from, from+"."+evictedSuffix); err != nil {
-			return err
-		}
+	var err error
+	switch {
+	case g.Evicted():
+	case g.onDisk.Load():
+		err = g.rename(g.dir(), g.dir()+"."+evictedSuffix)
+	case g.light.Load():
+		err = g.store.disk.insist(func() error { return os.Rename(g.lightPath(false), g.lightPath(true)) })
+	}
+	if err != nil {
+		return err
 	}
 	g.evicted.Store(true)
 	g.fresh.discard()
@@ -283,7 +348,7 @@ func (g *Generation) removeFiles(unwanted func(name string) bool) error {
 		return nil
 	}
 	for _, e := range entries {
-		if name := e.Name(); (strings.HasPrefix(name, segmentPrefix) || strings.HasPrefix(name, filePrefix)) && unwanted(name) {
+		if name := e.Name(); isData(name) && unwanted(name) {
 			if err := g.store.step("remove data"); err != nil {
 				return err
 			}
@@ -296,6 +361,7 @@ func (g *Generation) removeFiles(unwanted func(name string) bool) error {
 }
 
 // Drop removes the generation altogether. Its nodes are stale from then on.
+// Its keys leave the disk within a second or two.
 func (g *Generation) Drop() error {
 	s := g.store
 	g.checkpointing.Lock()
@@ -304,6 +370,9 @@ func (g *Generation) Drop() error {
 	defer g.editing.Unlock()
 	g.folder.Lock()
 	defer g.folder.Unlock()
+	if err := g.removeLight(); err != nil {
+		return err
+	}
 	trash := s.path("gen", fmt.Sprintf("%d.trash", g.id))
 	if err := g.rename(g.dir(), trash); err != nil {
 		return err
@@ -312,17 +381,20 @@ func (g *Generation) Drop() error {
 	g.fresh.discard()
 	g.Reopen()
 	err := os.RemoveAll(trash)
-	s.space.mu.Lock()
-	if !g.dropped.Swap(true) {
-		s.space.charged -= g.charge
-		g.charge = 0
+	if g.dropped.Load() {
+		return err
 	}
-	s.space.mu.Unlock()
+	indexBytes := s.disk.memtable // enough to be reclaimed at once, if the size is not known yet
+	g.updateAccount(func(a *account) {
+		if a.sized {
+			indexBytes = a.weight.index
+		}
+		g.dropped.Store(true)
+	})
+	g.Claim(0)
+	s.index.dropGeneration(g.id, indexBytes)
 	s.mu.Lock()
 	delete(s.gens, g.id)
 	s.mu.Unlock()
-	if err := s.index.dropGeneration(g.id, s.stop); err != nil {
-		s.log.Debug("a dropped generation's keys stay until the next start", "generation", g.id, "error", err)
-	}
 	return err
 }

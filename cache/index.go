@@ -22,6 +22,7 @@ const heldLimit = 128 << 20
 type index struct {
 	store   *Store
 	cache   pageCache
+	dead    deadKeys
 	commits *atomic.Uint64
 	epoch   atomic.Uint64 // grows when the index starts over empty
 
@@ -209,74 +210,3 @@ func (x *index) resume() {
 }
 
 const torn = math.MaxUint64
-
-// dropGeneration deletes every key of a generation.
-func (x *index) dropGeneration(id uint32, stop <-chan struct{}) error {
-	x.life.RLock()
-	x.writing.Lock()
-	x.heldMu.Lock()
-	for k, p := range x.held {
-		if k.gen == id {
-			delete(x.held, k)
-			x.heldLen -= len(p)
-		}
-	}
-	x.heldMu.Unlock()
-	x.writing.Unlock()
-	x.life.RUnlock()
-	for from := (key{gen: id}).bytes(); ; {
-		select {
-		case <-stop:
-			return nil // the next start finds the rest
-		default:
-		}
-		keys, err := x.keys(from, from[:4], 2048)
-		if err != nil || len(keys) == 0 {
-			return err
-		}
-		from = keys[len(keys)-1]
-		x.life.RLock()
-		if x.db != nil {
-			err = x.transact(len(keys), func(txn *badger.Txn, i int) error { return txn.Delete(keys[i]) })
-		}
-		x.life.RUnlock()
-		if err != nil {
-			return err
-		}
-	}
-}
-
-// keys returns up to limit keys with a prefix, starting at from.
-func (x *index) keys(from, prefix []byte, limit int) (keys [][]byte, err error) {
-	x.life.RLock()
-	defer x.life.RUnlock()
-	if x.db == nil {
-		return nil, nil
-	}
-	err = x.view(func(txn *badger.Txn) error {
-		it := txn.NewIterator(badger.IteratorOptions{Prefix: prefix})
-		defer it.Close()
-		for it.Seek(from); it.Valid() && len(keys) < limit; it.Next() {
-			keys = append(keys, it.Item().KeyCopy(nil))
-		}
-		return nil
-	})
-	return keys, err
-}
-
-// dropOrphans deletes the keys of generations that no longer exist.
-func (x *index) dropOrphans(stop <-chan struct{}) {
-	for id := uint32(1); ; id++ {
-		keys, err := x.keys(key{gen: id}.bytes(), nil, 1)
-		if err != nil || len(keys) == 0 {
-			return
-		}
-		id = binary.BigEndian.Uint32(keys[0])
-		x.store.mu.Lock()
-		_, exists := x.store.gens[id]
-		x.store.mu.Unlock()
-		if !exists && x.dropGeneration(id, stop) != nil {
-			return
-		}
-	}
-}

@@ -61,6 +61,9 @@ func (g *Generation) loadFrom(epoch uint64) error {
 	g.keys.Lock()
 	g.state = st
 	g.keys.Unlock()
+	if err == nil {
+		g.updateAccount(func(a *account) { a.setState(st) })
+	}
 	switch frozen := g.Summary() != nil; {
 	case frozen && (err != nil || !st.whole):
 		if err := g.rebuild(); errors.Is(err, manifest.ErrDamaged) || errors.Is(err, os.ErrNotExist) {

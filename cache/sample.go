@@ -26,10 +26,11 @@ type Speed struct {
 func (s *Store) Sample(ctx context.Context, readers int, readBytes int64) (speed Speed, err error) {
 	const chunk = 4 << 20
 	size := min(sampleSize, s.Usage().Room/chunk*chunk)
-	if size == 0 || !s.reserve(size) {
+	nobody := s.newGeneration(0)
+	if size == 0 || !nobody.reserve(size) {
 		return speed, ErrNoRoom
 	}
-	defer s.settle(&Generation{}, size, 0)
+	defer s.settle(nobody, size, 0)
 	path := s.path("gen", "0.sample") // a leftover to the next start
 	fd, err := openPath(path, writeDirect)
 	if err != nil {

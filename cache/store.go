@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -61,8 +62,9 @@ type Store struct {
 	space space
 	disk  *disk
 
+	numbers numbers
+
 	mu   sync.Mutex
-	next uint32
 	gens map[uint32]*Generation
 
 	stop      chan struct{}
@@ -85,7 +87,7 @@ func Open(opt Options) (_ *Store, err error) {
 	if s.disk, err = openDisk(s.dir, opt.Capacity); err != nil {
 		return nil, err
 	}
-	s.space.counted = make(chan struct{})
+	s.space.counted, s.space.claims = make(chan struct{}), map[*Generation]*claim{}
 	s.SetLimits(opt.Capacity, opt.MinFree)
 	leftovers, err := s.findGenerations()
 	if err != nil {
@@ -188,21 +190,27 @@ func (s *Store) step(name string) error {
 // findGenerations reads each folder's record and summary, and returns the folders that are of no more use.
 func (s *Store) findGenerations() (leftovers []string, err error) {
 	counter, _ := os.ReadFile(s.path("generation"))
-	next, _ := strconv.ParseUint(string(bytes.TrimSpace(counter)), 10, 32)
-	s.next = max(uint32(next), 1)
+	next, _ := strconv.ParseUint(string(bytes.TrimSpace(counter)), 10, 64)
+	next = max(next, 1)
 	entries, err := os.ReadDir(s.path("gen"))
 	if err != nil {
 		return nil, err
 	}
-	for _, e := range entries {
-		number, suffix, _ := strings.Cut(e.Name(), ".")
-		id, err := strconv.ParseUint(number, 10, 32)
-		if err != nil {
+	for _, e := range entries { // sorted, so a folder comes before the light file that it replaces
+		id, suffix, ok := parseFolderName(e.Name())
+		if !ok {
 			continue
 		}
-		s.next = max(s.next, uint32(id)+1)
-		g := s.newGeneration(uint32(id))
-		g.evicted.Store(suffix == evictedSuffix)
+		next = max(next, uint64(id)+1)
+		g := s.newGeneration(id)
+		g.evicted.Store(suffix == evictedSuffix || suffix == lightEvictedSuffix)
+		isLight := suffix == lightSuffix || suffix == lightEvictedSuffix
+		if isLight && s.gens[id] == nil && g.readLight() {
+			s.gens[id] = g
+			// A folder that a kill left without its record is g's to finish.
+			leftovers = slices.DeleteFunc(leftovers, func(path string) bool { return path == g.dir() })
+			continue
+		}
 		if suffix == "" || suffix == evictedSuffix {
 			if err = g.readFolder(); err == nil {
 				s.gens[g.id] = g
@@ -216,51 +224,77 @@ func (s *Store) findGenerations() (leftovers []string, err error) {
 		}
 		leftovers = append(leftovers, s.path("gen", e.Name()))
 	}
-	return leftovers, s.disk.saveCounter(s.next)
+	s.numbers.next = next
+	return leftovers, s.saveCounter(next)
 }
 
-// Generations returns all generations, oldest first.
+// Generations returns all generations in the order of their IDs, which is oldest first until IDs wrap.
 func (s *Store) Generations() []*Generation {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	gens := make([]*Generation, 0, len(s.gens))
-	for _, g := range s.gens {
-		gens = append(gens, g)
-	}
+	gens := s.unsorted()
 	slices.SortFunc(gens, func(a, b *Generation) int { return int(a.id) - int(b.id) })
 	return gens
+}
+
+func (s *Store) unsorted() []*Generation {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.AppendSeq(make([]*Generation, 0, len(s.gens)), maps.Values(s.gens))
+}
+
+// Count returns the number of generations.
+func (s *Store) Count() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(s.gens)
+}
+
+func (s *Store) has(id uint32) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.gens[id] != nil
 }
 
 // Create starts a generation with the given root. record makes the caller's own
 // description of it, from its number. On a full disk the generation lives in
 // memory until there is room.
 func (s *Store) Create(root manifest.Attr, record func(id uint32) ([]byte, error)) (*Generation, error) {
-	s.mu.Lock()
-	g := s.newGeneration(s.next)
-	err := s.step("save the generation counter")
-	if err == nil {
-		err = s.disk.saveCounter(s.next + 1)
-	}
-	if s.next > maxGeneration {
-		err = errors.New("its generation numbers are used up; choose an empty directory")
-	}
-	if err == nil {
-		g.record, err = record(g.id)
-	}
+	g, err := s.create(root, 1, func(id uint32, _ uint64) ([]byte, error) { return record(id) })
 	if err != nil {
-		s.mu.Unlock()
-		return nil, fmt.Errorf("cannot write to the cache directory %s: %w", text.Printable(s.dir), err)
-	}
-	s.next++
-	g.editing.Lock() // whoever finds it before it has a root would take it for lost
-	s.gens[g.id] = g
-	s.mu.Unlock()
-	err = g.start(root)
-	if g.editing.Unlock(); err != nil {
-		return nil, errors.Join(err, g.Drop())
+		return nil, err
 	}
 	if err := g.makeFolder(); err != nil {
-		s.log.Warn("a generation is kept in memory until the cache disk can be written", "generation", g.id, "error", err)
+		g.warnInMemory(err)
+	}
+	return g, nil
+}
+
+func (g *Generation) warnInMemory(cause error) {
+	g.store.log.Warn("a generation is kept in memory until the cache disk can be written", "generation", g.id, "error", cause)
+}
+
+// create starts a generation in memory and in the index. batch is as for nextSequence.
+func (s *Store) create(root manifest.Attr, batch uint64, record func(id uint32, sequence uint64) ([]byte, error)) (*Generation, error) {
+	s.numbers.mu.Lock()
+	var g *Generation
+	sequence, err := s.nextSequence(batch)
+	if err == nil {
+		g = s.newGeneration(idOf(sequence))
+		g.record, err = record(g.id, sequence)
+	}
+	if err != nil {
+		s.numbers.mu.Unlock()
+		return nil, fmt.Errorf("cannot write to the cache directory %s: %w", text.Printable(s.dir), err)
+	}
+	s.numbers.next++
+	g.editing.Lock() // whoever finds it before it has a root would take it for lost
+	s.mu.Lock()
+	s.gens[g.id] = g
+	s.mu.Unlock()
+	s.numbers.mu.Unlock()
+	err = g.start(root)
+	g.editing.Unlock()
+	if err != nil {
+		return nil, errors.Join(err, g.Drop())
 	}
 	return g, nil
 }
@@ -279,11 +313,14 @@ func (s *Store) maintain(leftovers []string) {
 		} else if g.summary.Load() == nil {
 			_ = g.load() // cuts off data that never became durable; a failure shows when g is used
 		}
+		g.readIndexSize()
 	}
 	s.Recount(gens...)
 	s.measureIndex()
 	close(s.space.counted)
-	s.workers.Go(func() { s.index.dropOrphans(s.stop) })
+	if err := s.index.findOrphans(); err != nil {
+		s.log.Debug("dropped generations' keys may stay until the next start", "error", err)
+	}
 	tick := time.NewTicker(checkpointInterval)
 	defer tick.Stop()
 	for {
@@ -293,13 +330,16 @@ func (s *Store) maintain(leftovers []string) {
 		case <-tick.C:
 		}
 		s.checkpointAll()
+		if err := s.index.reclaim(); err != nil {
+			s.log.Warn("cannot remove dropped generations from the index; trying again", "error", err)
+		}
 		s.index.resume()
 		s.measureIndex()
 	}
 }
 
 func (s *Store) checkpointAll() {
-	for _, g := range s.Generations() {
+	for _, g := range s.unsorted() {
 		if err := g.Checkpoint(); err != nil && !errors.Is(err, ErrStale) {
 			s.log.Error("cannot make fetched data durable", "generation", g.id, "error", err)
 		}
@@ -312,6 +352,7 @@ func (s *Store) Close() (err error) {
 		close(s.stop)
 		s.workers.Wait()
 		s.checkpointAll()
+		s.returnNumbers()
 		err = s.index.close()
 		s.files.forget(func(fileKey) bool { return true })
 		s.disk.close()
