@@ -119,7 +119,7 @@ func (g *Generation) Charge() int64 {
 
 // IndexBytes estimates what g takes in the index, charged or not.
 func (g *Generation) IndexBytes() int64 {
-	<-g.store.space.counted
+	<-g.store.space.sized
 	g.store.space.mu.Lock()
 	defer g.store.space.mu.Unlock()
 	return g.account.weight.index

@@ -52,7 +52,7 @@ func (g *Generation) Claimed() int64 {
 // theirs, and their own listings count against them. It is negative if others have claimed
 // more than there is, so that a need less RoomFor is what must be freed.
 func (s *Store) RoomFor(gens ...*Generation) int64 {
-	<-s.space.counted
+	<-s.space.sized
 	s.space.mu.Lock()
 	defer s.space.mu.Unlock()
 	s.refresh(0)

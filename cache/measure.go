@@ -100,7 +100,7 @@ func (g *Generation) Freeable() int64 {
 // Yield measures the room that evicting all of the generations would give at once, or a little
 // less. A shared file counts only if all its links are theirs. Manifests stay until Drop.
 func (s *Store) Yield(gens ...*Generation) int64 {
-	<-s.space.counted
+	<-s.space.sized
 	var freed, staying int64
 	distinct := map[*Generation]bool{}
 	shared, linksSeen := map[uint64]diskFile{}, map[uint64]int64{}

@@ -21,6 +21,7 @@ const (
 // and the part of the index that describes its local data.
 type space struct {
 	counted  chan struct{} // closed after the first count
+	sized    chan struct{} // closed after that, once the index has opened and told each generation's size
 	counting sync.Mutex
 
 	mu                sync.Mutex // also guards each Generation's account
@@ -110,7 +111,8 @@ func (s *Store) refresh(maxAge time.Duration) {
 	sp.index, sp.indexAt = max(before, s.indexOnDisk()), time.Now()
 }
 
-// Usage waits for the first count of the cache, and returns the present figures.
+// Usage waits for the first count of the cache, and returns the present figures. It does not wait
+// for the index, so for a moment after a start that of frozen generations shows as Listings.
 func (s *Store) Usage() Usage {
 	sp := &s.space
 	<-sp.counted
@@ -138,7 +140,7 @@ func (s *Store) Usage() Usage {
 // reserve takes room for a write of g's, from its claim first.
 func (g *Generation) reserve(bytes int64) bool {
 	s, sp := g.store, &g.store.space
-	<-sp.counted
+	<-sp.sized
 	sp.mu.Lock()
 	defer sp.mu.Unlock()
 	if time.Since(sp.freeAt) > freeAge {

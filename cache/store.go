@@ -87,7 +87,8 @@ func Open(opt Options) (_ *Store, err error) {
 	if s.disk, err = openDisk(s.dir, opt.Capacity); err != nil {
 		return nil, err
 	}
-	s.space.counted, s.space.claims = make(chan struct{}), map[*Generation]*claim{}
+	s.space.counted, s.space.sized = make(chan struct{}), make(chan struct{})
+	s.space.claims = map[*Generation]*claim{}
 	s.SetLimits(opt.Capacity, opt.MinFree)
 	leftovers, err := s.findGenerations()
 	if err != nil {
@@ -313,11 +314,14 @@ func (s *Store) maintain(leftovers []string) {
 		} else if g.summary.Load() == nil {
 			_ = g.load() // cuts off data that never became durable; a failure shows when g is used
 		}
-		g.readIndexSize()
 	}
 	s.Recount(gens...)
 	s.measureIndex()
 	close(s.space.counted)
+	for _, g := range gens {
+		g.readIndexSize()
+	}
+	close(s.space.sized)
 	if err := s.index.findOrphans(); err != nil {
 		s.log.Debug("dropped generations' keys may stay until the next start", "error", err)
 	}
