@@ -15,28 +15,40 @@ import (
 // The root and the datasets' directories are listed for each caller anew, and
 // their absent names are not cached, since users see different things there.
 
-var errTablesFull = errors.New("the mount has seen too many datasets or versions; stop and start the daemon")
+// maxFinds bounds how often one lookup asks for a name whose version keeps being replaced.
+const maxFinds = 100
 
-func (fs *fileSystem) nameOf(id uint64) string {
-	if id == fuse.FUSE_ROOT_ID {
-		return ""
+var errReplaced = errors.New("the version was replaced while it was being looked up")
+
+func (fs *fileSystem) nameOf(node uint64) (nodeName, fuse.Status) {
+	name, ok := fs.server.state.nameOf(node)
+	if !ok {
+		return name, fuse.Status(unix.ESTALE)
 	}
-	return fs.server.state.name(uint32((id - firstNameNode) / 2))
+	return name, fuse.OK
 }
 
-func (fs *fileSystem) fillAttrAbove(id uint64, out *fuse.Attr) {
-	*out = fuse.Attr{Ino: id, Mode: unix.S_IFDIR | 0o555, Nlink: 1, Owner: fuse.Owner{Uid: uint32(os.Geteuid()), Gid: uint32(os.Getegid())}}
+func (fs *fileSystem) fillAttrAbove(name nodeName, out *fuse.Attr) {
+	*out = fuse.Attr{
+		Ino: fs.server.state.inodeOf(name), Mode: unix.S_IFDIR | 0o555, Nlink: 1,
+		Owner: fuse.Owner{Uid: uint32(os.Geteuid()), Gid: uint32(os.Getegid())},
+	}
 	out.SetTimes(&fs.server.started, &fs.server.started, &fs.server.started)
-	if id != fuse.FUSE_ROOT_ID && id%2 == 1 {
-		out.Mode, out.Size = unix.S_IFLNK|0o777, uint64(len(fs.nameOf(id)))
+	if name.link {
+		out.Mode, out.Size = unix.S_IFLNK|0o777, uint64(len(name.text))
 	} else if fs.server.opt.Shared {
 		out.Mode = gateMode
 	}
 }
 
 func (fs *fileSystem) getAttrAbove(cancel <-chan struct{}, h *fuse.InHeader, out *fuse.AttrOut) fuse.Status {
-	if fs.fillAttrAbove(h.NodeId, &out.Attr); out.Mode == gateMode {
-		fs.admit(cancel, h, fs.ns.Gate(fs.nameOf(h.NodeId)))
+	name, status := fs.nameOf(h.NodeId)
+	if !status.Ok() {
+		return status
+	}
+	fs.fillAttrAbove(name, &out.Attr)
+	if out.Mode == gateMode {
+		fs.admit(cancel, h, fs.ns.Gate(name.text))
 	}
 	out.SetTimeout(forever)
 	return fuse.OK
@@ -49,64 +61,66 @@ func (fs *fileSystem) statusAbove(err error) fuse.Status {
 	return fs.status(err)
 }
 
-// maxFinds bounds how often one lookup asks for a name whose version keeps being replaced.
-const maxFinds = 100
-
-var errReplaced = errors.New("the version was replaced while it was being looked up")
-
 // lookupAbove lets the kernel keep whatever has a generation for good: a lookup
 // that failed for one user would detach the sealed mounts of all.
 func (fs *fileSystem) lookupAbove(cancel <-chan struct{}, h *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
-	var found Name
-	var held bool
-	err := fs.wait(cancel, h, func(ctx context.Context, c Caller) (err error) {
+	dir, status := fs.nameOf(h.NodeId)
+	if !status.Ok() {
+		return status
+	}
+	return fs.statusAbove(fs.wait(cancel, h, func(ctx context.Context, c Caller) error {
 		if h.NodeId == fuse.FUSE_ROOT_ID {
-			held, err = fs.ns.Dataset(ctx, c, name)
-			return err
+			held, err := fs.ns.Dataset(ctx, c, name)
+			if err != nil {
+				return err
+			}
+			return fs.enterName(nodeName{text: name}, held, out)
 		}
 		for range maxFinds {
-			found, err = fs.ns.Find(ctx, c, fs.nameOf(h.NodeId), name)
-			if err == nil && found.Version != nil {
-				err = fs.enterVersion(found.Version, out)
+			found, err := fs.ns.Find(ctx, c, dir.text, name)
+			if err != nil {
+				return err
 			}
-			if !errors.Is(err, errReplaced) {
-				break
+			if found.Version == nil {
+				// A link's node stands for its text, which the kernel keeps.
+				return fs.enterName(nodeName{text: found.Link, link: true}, false, out)
+			}
+			if err := fs.enterVersion(found.Version, h.NodeId, name, out); !errors.Is(err, errReplaced) {
+				return err
 			}
 		}
-		return err
-	})
-	if err != nil || found.Version != nil {
-		return fs.statusAbove(err)
-	}
-	link := uint64(0)
-	if found.Link != "" {
-		name, link = found.Link, 1 // a link's node stands for its text, which the kernel keeps
-	}
-	id, ok := fs.server.state.nameID(name, true)
-	if !ok {
-		return fs.status(errTablesFull)
-	}
-	out.NodeId = datasetNode(id) + link
-	fs.fillAttrAbove(out.NodeId, &out.Attr)
-	out.SetAttrTimeout(forever)
-	if out.SetEntryTimeout(briefly); held {
-		out.SetEntryTimeout(forever)
-	}
-	return fuse.OK
+		return errReplaced
+	}))
 }
 
-// enterVersion takes a reference on a version's root for the kernel, and describes it.
-func (fs *fileSystem) enterVersion(v Version, out *fuse.EntryOut) error {
+// enterName takes a reference on a dataset or a link for the kernel, and describes it.
+func (fs *fileSystem) enterName(name nodeName, held bool, out *fuse.EntryOut) error {
+	node, err := fs.server.state.referName(name)
+	if err != nil {
+		return err
+	}
+	out.NodeId = node
+	fs.fillAttrAbove(name, &out.Attr)
+	out.SetAttrTimeout(forever)
+	out.SetEntryTimeout(briefly)
+	if held {
+		out.SetEntryTimeout(forever)
+	}
+	return nil
+}
+
+// enterVersion is enterName for a version's root, found under a name in dir.
+func (fs *fileSystem) enterVersion(v Version, dir uint64, name string, out *fuse.EntryOut) error {
 	f := file{Version: v, gen: v.Generation()}
-	if !fs.server.state.reference(f.gen.ID(), 1) {
-		return errTablesFull
+	if err := fs.server.state.referRoot(f.gen.ID(), dir, name); err != nil {
+		return err
 	}
 	root, err := f.gen.Node(cache.Root)
 	if r, ok := v.(Replaceable); ok && !r.Current() {
 		err = errReplaced
 	}
 	if err != nil {
-		fs.server.state.reference(f.gen.ID(), -1)
+		fs.server.state.forgetRoot(f.gen.ID(), 1)
 		return err
 	}
 	out.NodeId = nodeID(f.gen, cache.Root)

@@ -2,6 +2,7 @@ package fusefs
 
 import (
 	"context"
+	"math"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
@@ -17,7 +18,8 @@ func (fs *fileSystem) OpenDir(cancel <-chan struct{}, in *fuse.OpenIn, out *fuse
 	h := &in.InHeader
 	if fs.above(h.NodeId) {
 		out.Fh = h.Unique &^ resentBit // which no other open of this mount has, whichever process answered it
-		return fuse.OK
+		_, status := fs.nameOf(h.NodeId)
+		return status
 	} else if fs.noOpen.Load() && fs.server.offers(fuse.CAP_NO_OPENDIR_SUPPORT) {
 		return fuse.ENOSYS
 	}
@@ -104,6 +106,15 @@ func (fs *fileSystem) readDir(cancel <-chan struct{}, in *fuse.ReadIn, out listi
 	return status
 }
 
+// offsetTag marks offsets with their generation at the root of a single mount. That
+// node outlives a generation which is lost, and in the next a cookie means another name.
+func (fs *fileSystem) offsetTag(dir uint64, g *cache.Generation) uint64 {
+	if dir != fuse.FUSE_ROOT_ID || fs.sealed {
+		return 0
+	}
+	return nodeID(g, 0) & math.MaxInt64
+}
+
 func (fs *fileSystem) readDirInVersion(cancel <-chan struct{}, in *fuse.ReadIn, out listing) fuse.Status {
 	h := &in.InHeader
 	f, status := fs.find(h)
@@ -114,10 +125,16 @@ func (fs *fileSystem) readDirInVersion(cancel <-chan struct{}, in *fuse.ReadIn, 
 		return status
 	}
 	count(&f, h, &f.Traffic().Metadata, Hit, 1)
-	last := ""
+	last, tag := "", fs.offsetTag(h.NodeId, f.gen)
 	if in.Offset > dots {
-		n, err := f.gen.Node(in.Offset - dots)
-		if err != nil || n.Parent != f.Serial {
+		cookie := (in.Offset - dots) & serialMask
+		if given := in.Offset - dots - cookie; given != 0 && given != tag { // a server of state format 1 gave none
+			return fuse.Status(unix.ESTALE)
+		}
+		n, err := f.gen.Node(cookie)
+		if err != nil {
+			return fs.status(err)
+		} else if n.Parent != f.Serial {
 			return fuse.EINVAL
 		}
 		last = n.Name
@@ -133,7 +150,7 @@ func (fs *fileSystem) readDirInVersion(cancel <-chan struct{}, in *fuse.ReadIn, 
 	}
 	for i := range entries {
 		e := &entries[i]
-		attrs, ok := out.add(fuse.DirEntry{Name: e.Name, Mode: e.Node.Mode, Ino: nodeID(f.gen, e.Node.Serial), Off: e.Cookie + dots})
+		attrs, ok := out.add(fuse.DirEntry{Name: e.Name, Mode: e.Node.Mode, Ino: nodeID(f.gen, e.Node.Serial), Off: tag + e.Cookie + dots})
 		if !ok {
 			break
 		} else if attrs != nil && !e.Node.Stale {

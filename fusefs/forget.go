@@ -3,8 +3,7 @@ package fusefs
 import (
 	"bytes"
 	"context"
-
-	"github.com/hanwen/go-fuse/v2/fuse"
+	"slices"
 )
 
 // Entry is a name in a dataset's directory, or with an empty Dataset a name at the root.
@@ -27,25 +26,21 @@ func (s *Server) ForgetAll(entries []Entry) error {
 }
 
 func (s *Server) invalidate(ctx context.Context, entries []Entry) error {
-	var messages []byte
+	var prompt, delayed []byte // the first go ahead of any that must wait for a lock
 	for _, e := range entries {
-		if dir, known := s.datasetDir(e.Dataset); known {
-			messages = appendInvalidation(messages, dir, e.Name)
+		switch dir, known := s.state.datasetDir(e.Dataset); {
+		case !known:
+		case s.dirLocks.held(dir):
+			delayed = appendInvalidation(delayed, dir, e.Name)
+		default:
+			prompt = appendInvalidation(prompt, dir, e.Name)
 		}
 	}
+	messages := slices.Concat(prompt, delayed)
 	if len(messages) == 0 {
 		return nil
 	}
 	return s.help(ctx, s.main, bytes.NewReader(messages), helpNotify)
-}
-
-// datasetDir returns the node of a dataset's directory, or with "" the root, if the kernel may know it.
-func (s *Server) datasetDir(dataset string) (node uint64, known bool) {
-	if dataset == "" {
-		return fuse.FUSE_ROOT_ID, true
-	}
-	id, known := s.state.nameID(dataset, false)
-	return datasetNode(id), known
 }
 
 func appendInvalidation(messages []byte, dir uint64, name string) []byte {

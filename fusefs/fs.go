@@ -37,16 +37,14 @@ type fileSystem struct {
 	noOpen, aliasRootVisible atomic.Bool
 }
 
-// Node IDs of generation 0 are the root, and two for each name in the state: a dataset's directory and a link.
-const firstNameNode = 2
+const serialMask = 1<<cache.SerialBits - 1
 
+// nodeID is never of generation 0, which has the nodes above the versions.
 func nodeID(g *cache.Generation, serial uint64) uint64 {
 	return uint64(g.ID())<<cache.SerialBits | serial
 }
 
 func generationOf(id uint64) uint32 { return uint32(id >> cache.SerialBits) }
-
-func datasetNode(name uint32) uint64 { return firstNameNode + 2*uint64(name) }
 
 // above reports whether a node lies above the versions.
 func (fs *fileSystem) above(id uint64) bool { return fs.top == nil && generationOf(id) == 0 }
@@ -59,7 +57,7 @@ type file struct {
 }
 
 func (fs *fileSystem) find(h *fuse.InHeader) (f file, status fuse.Status) {
-	serial := h.NodeId & (1<<cache.SerialBits - 1)
+	serial := h.NodeId & serialMask
 	if h.NodeId == fuse.FUSE_ROOT_ID {
 		f.Version = fs.top()
 	} else {
@@ -200,8 +198,10 @@ func (fs *fileSystem) missLookup(cancel <-chan struct{}, h *fuse.InHeader, f fil
 }
 
 func (fs *fileSystem) Forget(id, lookups uint64) {
-	if fs.top == nil && generationOf(id) != 0 && id&(1<<cache.SerialBits-1) == cache.Root {
-		fs.server.state.reference(generationOf(id), -int64(lookups))
+	if fs.above(id) {
+		fs.server.state.forgetName(id, lookups)
+	} else if fs.top == nil && id&serialMask == cache.Root {
+		fs.server.state.forgetRoot(generationOf(id), lookups)
 	}
 }
 
@@ -228,7 +228,8 @@ func (fs *fileSystem) GetAttr(cancel <-chan struct{}, in *fuse.GetAttrIn, out *f
 
 func (fs *fileSystem) Readlink(_ <-chan struct{}, h *fuse.InHeader) ([]byte, fuse.Status) {
 	if fs.above(h.NodeId) {
-		return []byte(fs.nameOf(h.NodeId)), fuse.OK
+		name, status := fs.nameOf(h.NodeId)
+		return []byte(name.text), status
 	}
 	f, status := fs.find(h)
 	if status.Ok() {

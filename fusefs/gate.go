@@ -86,7 +86,11 @@ func (fs *fileSystem) GetXAttr(_ <-chan struct{}, h *fuse.InHeader, name string,
 	case name != aclName:
 		return 0, fuse.ENODATA
 	case fs.above(h.NodeId):
-		return answerXattr(gateACL(fs.ns.Gate(fs.nameOf(h.NodeId)).Grants()), dest)
+		dir, status := fs.nameOf(h.NodeId)
+		if !status.Ok() {
+			return 0, status
+		}
+		return answerXattr(gateACL(fs.ns.Gate(dir.text).Grants()), dest)
 	}
 	switch f, status := fs.find(h); {
 	case !status.Ok():

@@ -144,6 +144,16 @@ func (h *handles) of(generation uint32) int {
 	return h.generations[generation]
 }
 
+func (h *handles) openGenerations() map[uint32]bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	open := make(map[uint32]bool, len(h.generations))
+	for generation := range h.generations {
+		open[generation] = true
+	}
+	return open
+}
+
 func (h *handles) counts() (all, backed int) {
 	h.mu.Lock()
 	defer h.mu.Unlock()

@@ -32,11 +32,14 @@ const (
 	helpBusy    = "busy"    // PATH
 	helpNotify  = "notify"  // messages for the kernel on standard input
 	helpReach   = "reach"   // PATH NODE MOUNT SHARED
+	helpVisit   = "visit"   // SHARED, with paths on standard input
 	helpWarm    = "warm"    // PATH READ-LARGE-FILES READ-ACLS SHARED
 
 	helperDevice = 3
 	batchSize    = 128 << 10
 	helperLimit  = 5 * time.Second
+	// killLimit is how long a helper that was killed gets to finish its system call.
+	killLimit = 100 * time.Millisecond
 	// helperGID keeps a root helper's requests out of the metrics.
 	helperGID = 1<<32 - 3
 )
@@ -83,8 +86,13 @@ func (s *Server) help(ctx context.Context, from lender, input io.Reader, args ..
 	case err = <-exited:
 	case <-ctx.Done():
 		// A notification that waits for a lock is left to arrive late.
-		if err = ctx.Err(); args[0] != helpNotify {
+		err = context.Cause(ctx)
+		if args[0] != helpNotify {
 			_ = cmd.Process.Kill()
+			select {
+			case <-exited:
+			case <-time.After(killLimit):
+			}
 		}
 	}
 	if err != nil {
@@ -122,6 +130,15 @@ func goUncounted() {
 	}
 }
 
+func (s *Server) sharedArg() string { return strconv.FormatBool(s.opt.Shared) }
+
+// goUncountedIfShared takes sharedArg. A private mount admits only its owner's exact IDs.
+func goUncountedIfShared(shared string) {
+	if shared == "true" {
+		goUncounted()
+	}
+}
+
 // RunHelper does a helper's work and exits, if the process was started as one.
 func RunHelper() {
 	if len(os.Args) < 2 || os.Args[0] != helperName {
@@ -145,15 +162,14 @@ func RunHelper() {
 			err = nil
 		}
 	case os.Args[1] == helpWarm && len(args) == 4:
-		if args[3] == "true" { // a private mount admits only its owner's exact IDs
-			goUncounted()
-		}
+		goUncountedIfShared(args[3])
 		warmTree(args[0], args[1] == "true", args[2] == "true")
 	case os.Args[1] == helpReach && len(args) == 4:
-		if args[3] == "true" {
-			goUncounted()
-		}
+		goUncountedIfShared(args[3])
 		err = reach(args[0], args[1], args[2])
+	case os.Args[1] == helpVisit && len(args) == 1:
+		goUncountedIfShared(args[0])
+		err = visit(os.Stdin)
 	default:
 		err = forward(os.Stdin)
 	}

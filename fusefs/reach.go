@@ -26,7 +26,7 @@ func (s *Server) Reaches(ctx context.Context, g *cache.Generation, path string) 
 	defer cancel()
 	defer context.AfterFunc(s.ctx, cancel)()
 	node := strconv.FormatUint(nodeID(g, cache.Root), 10)
-	err := s.help(ctx, nil, nil, helpReach, path, node, s.opt.Path, strconv.FormatBool(s.opt.Shared))
+	err := s.help(ctx, nil, nil, helpReach, path, node, s.opt.Path, s.sharedArg())
 	if errors.Is(err, unix.EXDEV) {
 		err = ErrElsewhere
 	}

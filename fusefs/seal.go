@@ -33,17 +33,19 @@ func (s *Server) Sealed(generation uint32) bool {
 	return s.sealedConn(generation) != nil || s.main.fs.noOpen.Load()
 }
 
-// Seal serves the ready version at path without OPEN, unless something in it is open.
+// Seal serves the ready version at path without OPEN. It gives ErrBusy, and may be
+// tried again later, if something in the version is open or sealing could stall a reader.
 // A mount of a single version needs no second mount for that, and so no privilege.
+//
+// Seal, Unseal and Busy take turns at one path. They resolve it, which may call
+// the Namespace, so the caller must hold no lock that this needs.
 func (s *Server) Seal(g *cache.Generation, path string) error {
-	s.sealing.Lock()
-	defer s.sealing.Unlock()
-	s.mu.Lock()
-	count := len(s.sealed)
-	s.mu.Unlock()
+	ctx, unlock, err := s.seals.lock(path)
+	if err != nil {
+		return err
+	}
+	defer unlock()
 	switch _, backed := s.handles.counts(); {
-	case s.ctx.Err() != nil:
-		return s.ctx.Err()
 	case s.Sealed(g.ID()) || !s.offers(fuse.CAP_NO_OPEN_SUPPORT):
 		return nil
 	case s.opt.Single && backed == 0:
@@ -51,30 +53,80 @@ func (s *Server) Seal(g *cache.Generation, path string) error {
 		return nil
 	case s.opt.Single || s.HasOpen(g.ID()):
 		return ErrBusy
-	case !s.opt.Shared || count >= MaxSealed:
+	case !s.opt.Shared || !s.reserve(g.ID()):
 		return nil
 	}
+	defer s.unreserve(g.ID())
+	if !s.seals.attaching.TryRLock() {
+		return ErrBusy
+	}
+	defer s.seals.attaching.RUnlock()
+	// The mount would queue behind a lookup that waits in the version's root, and all later ones behind the mount.
+	ctx, giveWay := context.WithCancelCause(ctx)
+	defer giveWay(nil)
+	defer s.dirLocks.watch(nodeID(g, cache.Root), func() { giveWay(ErrBusy) })()
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	return s.mountSealed(ctx, g, path)
+}
+
+// reserve reports whether there is room for one more sealed mount.
+func (s *Server) reserve(generation uint32) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	count := len(s.sealed)
+	for other := range s.reserved {
+		if s.sealed[other] == nil {
+			count++
+		}
+	}
+	if count >= MaxSealed || s.reserved[generation] {
+		return false
+	}
+	s.reserved[generation] = true
+	return true
+}
+
+func (s *Server) unreserve(generation uint32) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.reserved, generation)
+}
+
+func (s *Server) mountSealed(ctx context.Context, g *cache.Generation, path string) error {
 	device, err := openDevice()
 	if err != nil {
 		return err
 	}
 	// The keeper has the descriptor first, or a crash could leave a dead mount over the version.
 	detached, err := -1, s.opt.Keeper.Store(sealedName(g.ID()), device)
-	ctx, cancel := context.WithTimeout(s.ctx, helperLimit)
-	defer cancel()
 	if err == nil && mountAt(s.opt.Path).aliasRoot {
 		detached, err = detachedMount(device)
 	} else if err == nil {
 		err = s.help(ctx, descriptor(device), nil, helpMount, path, strconv.FormatUint(nodeID(g, cache.Root), 10))
 	}
 	// Whatever the helper said, the first read shows whether the mount exists.
-	if c := s.serveSealed(g.ID(), device, false); detached >= 0 {
+	c := s.serveSealed(g.ID(), device, false)
+	if detached >= 0 {
 		err = s.attach(ctx, c, detached, path, nodeID(g, cache.Root))
 	}
-	if err == nil {
-		widenReadAhead(path)
+	if err != nil {
+		s.awaitUnsealed(g.ID()) // or the next try would take the connection for a mount
 	}
+	widenReadAhead(path)
 	return err
+}
+
+// awaitUnsealed gives the kernel a moment to end a sealed mount's connection, and reports whether it has.
+func (s *Server) awaitUnsealed(generation uint32) bool {
+	for range 100 {
+		if s.sealedConn(generation) == nil {
+			return true
+		}
+		time.Sleep(2 * time.Millisecond)
+	}
+	return false
 }
 
 // serveSealed serves a connection until the kernel ends it, which is when no namespace uses the mount any more.
@@ -107,37 +159,33 @@ func (s *Server) serveSealed(generation uint32, device int, inherited bool) *con
 // Unseal removes the sealed mount at path, or returns ErrBusy. It reports
 // whether the mount lives on in another namespace, where its use cannot be seen.
 func (s *Server) Unseal(g *cache.Generation, path string) (lingers bool, err error) {
-	s.sealing.Lock()
-	defer s.sealing.Unlock()
+	ctx, unlock, err := s.seals.lock(path)
+	if err == nil {
+		defer unlock()
+	}
 	if s.sealedConn(g.ID()) == nil {
 		return false, nil
 	}
-	if mountAt(path).ours {
-		ctx, cancel := context.WithTimeout(s.ctx, helperLimit)
-		defer cancel()
-		if err := s.help(ctx, nil, nil, helpUnmount, path); errors.Is(err, unix.EBUSY) {
-			return false, ErrBusy
-		} else if err != nil {
-			return false, err
-		}
+	if err == nil && mountAt(path).ours {
+		err = s.help(ctx, nil, nil, helpUnmount, path)
 	}
-	for range 100 {
-		if s.sealedConn(g.ID()) == nil {
-			return false, nil
-		}
-		time.Sleep(2 * time.Millisecond)
+	if errors.Is(err, unix.EBUSY) {
+		return false, ErrBusy
+	} else if err != nil {
+		return false, err
 	}
-	return true, nil
+	return !s.awaitUnsealed(g.ID()), nil
 }
 
 // Busy reports whether something is open in the sealed mount at path, if there is one.
 func (s *Server) Busy(g *cache.Generation, path string) bool {
-	s.sealing.Lock()
-	defer s.sealing.Unlock()
+	ctx, unlock, err := s.seals.lock(path)
+	if err != nil {
+		return false
+	}
+	defer unlock()
 	if s.sealedConn(g.ID()) == nil || !mountAt(path).ours {
 		return false
 	}
-	ctx, cancel := context.WithTimeout(s.ctx, helperLimit)
-	defer cancel()
 	return errors.Is(s.help(ctx, nil, nil, helpBusy, path), unix.EBUSY)
 }

@@ -67,20 +67,23 @@ type Server struct {
 	cancel   context.CancelFunc
 	watchers sync.WaitGroup
 
-	sealing sync.Mutex // one change of sealed mounts at a time
-	mu      sync.Mutex
-	sealed  map[uint32]*conn
+	seals    *sealLocks
+	dirLocks dirLocks
+
+	mu       sync.Mutex
+	sealed   map[uint32]*conn
+	reserved map[uint32]bool // generations being sealed, which count towards MaxSealed
 }
 
 // Serve mounts opt.Path, or with a descriptor that is not -1 takes that mount over.
 func Serve(opt Options, device int) (*Server, error) {
-	s := &Server{opt: opt, state: opt.State, started: time.Now(), capable: hasSysAdmin(), sealed: map[uint32]*conn{}}
+	s := &Server{opt: opt, state: opt.State, started: time.Now(), capable: hasSysAdmin(), sealed: map[uint32]*conn{}, reserved: map[uint32]bool{}}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
+	s.seals = newSealLocks(s.ctx)
 	var err error
 	inherited := device >= 0
 	if inherited {
-		s.state.takeovers.Add(1)
-		err = s.startMain(device, true)
+		err = s.takeOver(device)
 	} else {
 		err = s.mount()
 	}
@@ -97,7 +100,16 @@ func Serve(opt Options, device int) (*Server, error) {
 			}
 		}
 	}
+	s.watchers.Go(s.reclaim)
 	return s, nil
+}
+
+func (s *Server) takeOver(device int) error {
+	if err := s.state.adopt(); err != nil {
+		return err
+	}
+	s.state.takeovers.Add(1)
+	return s.startMain(device, true)
 }
 
 // startMain serves the main connection, also if it reports that a new one could not be greeted.
@@ -211,10 +223,8 @@ func (c *conn) expire(node uint64) {
 
 // ExpireDataset makes the kernel read a dataset's gate again, or with "" the root's.
 func (s *Server) ExpireDataset(dataset string) {
-	if id, ok := s.state.nameID(dataset, false); ok {
-		s.main.expire(datasetNode(id))
-	} else if dataset == "" {
-		s.main.expire(fuse.FUSE_ROOT_ID)
+	if dir, known := s.state.datasetDir(dataset); known {
+		s.main.expire(dir)
 	}
 }
 
@@ -239,8 +249,7 @@ func (s *Server) conns() []*conn {
 // Pause stops serving and leaves the mounts to a successor. It waits up to limit
 // for the requests that it has read, and reports whether it answered them all.
 func (s *Server) Pause(limit time.Duration) bool {
-	s.sealing.Lock()
-	defer s.sealing.Unlock()
+	s.seals.stop()
 	drained := s.stop(limit)
 	if drained {
 		s.state.drains.Add(1)
@@ -267,8 +276,7 @@ func (s *Server) stop(limit time.Duration) bool {
 // Close unmounts everything. Files that are still open give errors from then on.
 func (s *Server) Close() (err error) {
 	s.cancel()
-	s.sealing.Lock()
-	defer s.sealing.Unlock()
+	s.seals.stop()
 	select {
 	case <-s.main.ended:
 	default:
@@ -289,7 +297,7 @@ func (s *Server) Close() (err error) {
 // ExpireDatasets is ExpireDataset for the root and every dataset.
 func (s *Server) ExpireDatasets() {
 	s.main.expire(fuse.FUSE_ROOT_ID)
-	for id := range s.state.namesUsed.Load() {
-		s.main.expire(datasetNode(id))
+	for _, dir := range s.state.datasetDirs() {
+		s.main.expire(dir)
 	}
 }

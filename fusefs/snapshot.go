@@ -109,11 +109,15 @@ func (fs *fileSystem) readDirAbove(cancel <-chan struct{}, in *fuse.ReadIn, out 
 	if in.Offset > dots && in.Offset&hashedBit == 0 {
 		return fuse.Status(unix.ESTALE)
 	}
+	dir, status := fs.nameOf(in.NodeId)
+	if !status.Ok() {
+		return status
+	}
 	entries, kept := fs.server.snapshots.get(in.Fh)
 	if !kept || in.Offset == 0 {
 		fs.server.snapshots.drop(in.Fh)
 		err := fs.wait(cancel, &in.InHeader, func(ctx context.Context, c Caller) (err error) {
-			entries, err = fs.takeSnapshot(ctx, c, in.NodeId)
+			entries, err = fs.takeSnapshot(ctx, c, dir.text)
 			return err
 		})
 		if err != nil {
@@ -123,7 +127,7 @@ func (fs *fileSystem) readDirAbove(cancel <-chan struct{}, in *fuse.ReadIn, out 
 			fs.server.snapshots.keep(in.Fh, entries)
 		}
 	}
-	out.addDots(in.Offset, in.NodeId, fuse.FUSE_ROOT_ID)
+	out.addDots(in.Offset, fs.server.state.inodeOf(dir), fuse.FUSE_ROOT_ID)
 	for _, e := range entries.after(in.Offset) {
 		if _, fits := out.add(e); !fits {
 			break
@@ -132,19 +136,19 @@ func (fs *fileSystem) readDirAbove(cancel <-chan struct{}, in *fuse.ReadIn, out 
 	return fuse.OK
 }
 
-func (fs *fileSystem) takeSnapshot(ctx context.Context, c Caller, dir uint64) (snapshot, error) {
-	if dir == fuse.FUSE_ROOT_ID {
+func (fs *fileSystem) takeSnapshot(ctx context.Context, c Caller, dataset string) (snapshot, error) {
+	if dataset == "" {
 		datasets, err := fs.ns.Datasets(ctx, c)
 		if err != nil {
 			return nil, err
 		}
 		entries := make([]fuse.DirEntry, len(datasets))
 		for i, name := range datasets {
-			entries[i] = fuse.DirEntry{Name: name, Mode: unix.S_IFDIR}
+			entries[i] = fuse.DirEntry{Name: name, Mode: unix.S_IFDIR, Ino: fs.server.state.inodeOf(nodeName{text: name})}
 		}
 		return newSnapshot(entries), nil
 	}
-	names, err := fs.ns.Names(ctx, c, fs.nameOf(dir))
+	names, err := fs.ns.Names(ctx, c, dataset)
 	if err != nil {
 		return nil, err
 	}

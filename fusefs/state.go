@@ -12,7 +12,7 @@ import (
 
 const (
 	// stateFormat is the version of the layout below. A release that changes it must still read the old ones.
-	stateFormat = 1
+	stateFormat = 2
 
 	maxHandles = 1 << 20
 	maxNames   = 1 << 17
@@ -30,37 +30,45 @@ type shared struct {
 	drains    atomic.Uint64 // takeovers before which every request was answered
 	single    atomic.Uint32 // the generation at the root of a single mount
 
-	handlesUsed, namesUsed, knownUsed atomic.Uint32
-	lastBacking                       atomic.Int32
+	handlesUsed, permanentUsed, knownUsed atomic.Uint32
+	lastBacking                           atomic.Int32
 
 	initSize        atomic.Uint32
 	init            [256]byte // the kernel's INIT request
 	mount, cacheDir [pathSize]byte
 
-	known   [maxKnown]knownRoot
-	names   [maxNames][256]byte // a length and the bytes
-	handles [maxHandles]handleSlot
+	known     [maxKnown]knownRoot
+	permanent [maxNames]shortText // the names that were made in format 1
+	handles   [maxHandles]handleSlot
+
+	// Format 1 ends here.
+
+	names       [maxNames]nameRecord
+	rootEntries [maxKnown]rootEntry
+	namesUsed   atomic.Uint32
 }
 
-// knownRoot counts the kernel's references to a generation's root. Every open
-// file, working directory and bind mount in the generation keeps one.
-type knownRoot struct {
-	generation atomic.Uint32
-	lookups    atomic.Int64
-}
-
-// State is the shared memory of a mount.
+// State is the shared memory of a mount, and this process's indexes into it.
 type State struct {
 	fd  int
 	mem []byte
 	*shared
 
-	mu      sync.Mutex
-	nameIDs map[string]uint32
-	roots   map[uint32]*knownRoot
+	permanentSlots       map[string]uint32 // never changed once inherited
+	nameLimit, rootLimit int               // how many slots are used
+	filling              chan struct{}     // signals that a table needs room
+
+	mu                   sync.Mutex // for the rest, and for names, known and rootEntries
+	nameSlots            recency[nodeName, uint32]
+	rootSlots            recency[uint32, uint32] // by generation
+	freeNames, freeRoots []uint32
+	rootsIn              map[uint64]int // the number of known roots, by their dataset's node
 }
 
-const stateSize = int(unsafe.Sizeof(shared{}))
+const (
+	stateSize   = int(unsafe.Sizeof(shared{}))
+	format1Size = int(unsafe.Offsetof(shared{}.names))
+)
 
 // NewState makes the state of a new mount.
 func NewState(mount, cacheDir string) (*State, error) {
@@ -81,28 +89,34 @@ func NewState(mount, cacheDir string) (*State, error) {
 }
 
 // InheritState takes over the state that an earlier process left in fd.
+// That stays in its format until it is served.
 func InheritState(fd int) (*State, error) {
 	var st unix.Stat_t
-	if err := unix.Fstat(fd, &st); err != nil || st.Size != int64(stateSize) {
+	if err := unix.Fstat(fd, &st); err != nil || st.Size < int64(format1Size) {
 		_ = unix.Close(fd)
 		return nil, errors.New("the mount's state is in another format")
 	}
 	s, err := mapState(fd)
 	if err != nil {
 		return nil, err
-	} else if s.format != stateFormat {
+	}
+	if readable := s.format == 1 || s.format == stateFormat && st.Size == int64(stateSize); !readable {
 		defer s.Close()
-		return nil, fmt.Errorf("the mount's state is in format %d, and this release reads %d", s.format, stateFormat)
-	}
-	for i := range s.namesUsed.Load() {
-		s.nameIDs[s.name(i)] = i
-	}
-	for i := range s.knownUsed.Load() {
-		if root := &s.known[i]; root.lookups.Load() > 0 {
-			s.roots[root.generation.Load()] = root
-		}
+		return nil, fmt.Errorf("the mount's state is in format %d with %d bytes, and this release reads 1 to %d", s.format, st.Size, stateFormat)
 	}
 	return s, nil
+}
+
+// adopt brings an inherited state to the present format, and indexes it.
+// What format 2 adds starts as zeros, so a kill may come between the two steps.
+func (s *State) adopt() error {
+	if err := unix.Ftruncate(s.fd, int64(stateSize)); err != nil {
+		return fmt.Errorf("growing shared memory: %w", err)
+	}
+	s.format = stateFormat
+	s.indexNames()
+	s.indexRoots()
+	return nil
 }
 
 func mapState(fd int) (*State, error) {
@@ -111,7 +125,11 @@ func mapState(fd int) (*State, error) {
 		_ = unix.Close(fd)
 		return nil, fmt.Errorf("mapping shared memory: %w", err)
 	}
-	return &State{fd: fd, mem: mem, shared: (*shared)(unsafe.Pointer(&mem[0])), nameIDs: map[string]uint32{}, roots: map[uint32]*knownRoot{}}, nil
+	return &State{
+		fd: fd, mem: mem, shared: (*shared)(unsafe.Pointer(&mem[0])),
+		permanentSlots: map[string]uint32{}, nameLimit: maxNames, rootLimit: maxKnown,
+		filling: make(chan struct{}, 1), rootsIn: map[uint64]int{},
+	}, nil
 }
 
 // Close gives up a state that has not been served.
@@ -133,51 +151,3 @@ func (s *State) Single() *atomic.Uint32 { return &s.single }
 
 // Takeovers returns how many processes have taken the mount over.
 func (s *State) Takeovers() uint64 { return s.takeovers.Load() }
-
-func (s *State) name(id uint32) string {
-	if id >= s.namesUsed.Load() {
-		return ""
-	}
-	record := &s.names[id]
-	return string(record[1:][:record[0]])
-}
-
-// nameID returns the lasting number of a dataset's name or a link's text.
-func (s *State) nameID(name string, add bool) (uint32, bool) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	id, ok := s.nameIDs[name]
-	if !ok && add && s.namesUsed.Load() < maxNames {
-		id, ok = s.namesUsed.Load(), true
-		s.names[id][0] = byte(copy(s.names[id][1:], name))
-		s.nameIDs[name] = id
-		s.namesUsed.Add(1)
-	}
-	return id, ok
-}
-
-// reference changes the count of a generation's root, and reports false if the table is full.
-func (s *State) reference(generation uint32, change int64) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	root := s.roots[generation]
-	for i := uint32(0); root == nil && change > 0 && i < maxKnown; i++ {
-		if s.known[i].lookups.Load() <= 0 {
-			root = &s.known[i]
-			root.lookups.Store(0)
-			root.generation.Store(generation)
-			s.knownUsed.Store(max(s.knownUsed.Load(), i+1))
-			s.roots[generation] = root
-		}
-	}
-	if root != nil && root.lookups.Add(change) <= 0 {
-		delete(s.roots, generation)
-	}
-	return root != nil
-}
-
-func (s *State) knows(generation uint32) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.roots[generation] != nil
-}

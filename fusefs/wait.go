@@ -25,6 +25,9 @@ func (fs *fileSystem) wait(interrupted <-chan struct{}, h *fuse.InHeader, fn fun
 	ctx, cancel := context.WithCancelCause(fs.server.ctx)
 	defer cancel(nil)
 	fs.conn.keepReading()
+	if holdsLock := h.Opcode == opLookup || h.Opcode == opReaddir || h.Opcode == opReaddirplus; holdsLock && !fs.sealed {
+		defer fs.server.dirLocks.hold(h.NodeId)()
+	}
 	caller := Caller{UID: h.Uid, GID: h.Gid, PID: h.Pid}
 	go func() {
 		for pause := time.Second; ctx.Err() == nil; {

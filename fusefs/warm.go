@@ -36,7 +36,7 @@ func (s *Server) Warm(ctx context.Context, g *cache.Generation, path string, war
 	defer cancel()
 	defer context.AfterFunc(s.ctx, cancel)()
 	err := s.help(ctx, nil, nil, helpWarm, path, strconv.FormatBool(warmth == WarmAll && g.Summary().Large > 0),
-		strconv.FormatBool(s.opt.Shared && acls), strconv.FormatBool(s.opt.Shared))
+		strconv.FormatBool(s.opt.Shared && acls), s.sharedArg())
 	if err != nil || warmth < WarmSmallFiles {
 		return err
 	}
