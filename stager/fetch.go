@@ -245,14 +245,19 @@ func (v *Version) Check(ctx context.Context, who source.Identity, n *cache.Node)
 	if err != nil {
 		return err
 	}
-	r := readRequest(demand(who), 0)
+	return v.openSource(ctx, demand(who), &w, where.Real)
+}
+
+// openSource opens the file at path whose first piece is w, and follows up a change.
+func (v *Version) openSource(ctx context.Context, r source.Request, w *want, path string) error {
+	r = readRequest(r, 0)
 	r.Op, w.known = source.OpOpen, w.known && (!w.piece.Local || v.Gen.Summary() != nil)
-	return v.steadily(ctx, r, n, func() error {
+	return v.steadily(ctx, r, w.node, func() error {
 		return v.do(ctx, r, func() error {
 			v.Counters.Ops[source.OpOpen].Add(1)
-			now, err := source.Range{Path: where.Real}.Read()
+			now, err := source.Range{Path: path}.Read()
 			if err == nil && !w.plausible(&now) {
-				return changedError(where.Real)
+				return changedError(path)
 			}
 			return err
 		})

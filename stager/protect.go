@@ -1,10 +1,17 @@
 package stager
 
 import (
+	"cmp"
+	"context"
 	"errors"
+	"io"
+
+	"golang.org/x/sync/errgroup"
 
 	"stagefs/cache"
 	"stagefs/internal/fault"
+	"stagefs/internal/manifest"
+	"stagefs/internal/publish"
 	"stagefs/internal/source"
 	"stagefs/internal/text"
 )
@@ -60,4 +67,44 @@ func (v *Version) keptDir(dir *cache.Node, cause error) bool {
 		v.Gen.Withhold(dir.Serial)
 	}
 	return kept
+}
+
+// compareDirs compares a published manifest's directories with the source before it is imported.
+// Otherwise a run does that afterwards, and walks if one differs. Under protection
+// that would be too late: the import lists each directory, which then gains no name.
+func (v *Version) compareDirs(ctx context.Context, r source.Request, p *publish.Publication, f *source.File) error {
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(walkers)
+	stat := r
+	stat.Op, stat.Count = source.OpStat, 1
+	dirs := map[uint64]source.Where{} // by their serials in the manifest, until their entries have passed
+	var current uint64
+	_, err := manifest.Read(io.NewSectionReader(fileReader{ctx, v, r, f}, 0, f.Attr.Size), func(e *manifest.Entry) error {
+		if e.Dir != current {
+			delete(dirs, current)
+			current = e.Dir
+		}
+		if !e.IsDir() {
+			return nil
+		}
+		w := v.tree.Top()
+		if e.Dir != 0 {
+			w = dirs[e.Dir].Child(e.Name, e.Via)
+		}
+		dirs[e.Serial] = w
+		group.Go(func() error {
+			same, err := call(ctx, v, stat, func() (bool, error) { return v.stillHas(w.Real, &e.Attr) })
+			if err == nil && !same {
+				return errStalePublication
+			}
+			return err
+		})
+		return ctx.Err()
+	})
+	err = cmp.Or(group.Wait(), err)
+	if errors.Is(err, errStalePublication) {
+		v.Staleness.SetStale(p.Stamp)
+	}
+	v.pub.compared.Store(err == nil)
+	return err
 }

@@ -33,6 +33,7 @@ type published struct {
 	packed   atomic.Bool            // it has data, so that the source is asked nothing more
 	used     atomic.Pointer[string] // its stamp
 	tried    atomic.Bool            // by a miss
+	compared atomic.Bool            // its directories, with the source, since the present run began
 	standsIn atomic.Bool            // for the walk of the present or last run
 
 	mu    sync.Mutex
@@ -99,6 +100,7 @@ func (r *run) usePublication(ctx context.Context) bool {
 		return false
 	}
 	request := source.Request{Who: r.Who, Priority: r.Priority()}
+	r.pub.compared.Store(false)
 	for range 2 { // a miss may be about to decline a large one
 		_, _ = r.share(ctx, request, flightKey{piece: importing}, func(ctx context.Context, _ *flight) error {
 			if r.importPublication(ctx, request, manifest.MaxSize); ctx.Err() != nil {
@@ -116,7 +118,7 @@ func (r *run) usePublication(ctx context.Context) bool {
 	r.pub.mu.Unlock()
 	if p == nil || !r.pub.imported.Load() || r.Walk || !r.Source.Versioned() && r.Plan.Fingerprint != p.Fingerprint {
 		return false
-	} else if p.Packs > 0 {
+	} else if p.Packs > 0 || r.pub.compared.Load() {
 		return true
 	}
 	// Each file is checked as it is copied, so checking each directory too costs little, and misses nothing.
@@ -161,6 +163,9 @@ func (v *Version) importPublication(ctx context.Context, r source.Request, limit
 			return
 		}
 		err = v.probe(ctx, r, p)
+	}
+	if err == nil && p.Packs == 0 && v.Gen.Protected() {
+		err = v.compareDirs(ctx, r, p, f)
 	}
 	if err == nil {
 		v.SetPublication(p.Stamp)

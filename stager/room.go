@@ -99,16 +99,25 @@ type permissionClass struct {
 	mode, uid, gid uint32
 	acl            string
 	class          uint64
+	// apart gives a class of its own to a file or a directory that protection may keep from being completed.
+	apart uint64
 }
 
 var errEnough = errors.New("enough classes")
 
 // Rehearse asks the source, as who, to open one missing file of each permission class that f
-// picks. It returns the error that would end a run. A file that has changed is none: the run follows it.
+// picks. It returns the error that would end a run. A file that has changed is none, since
+// the run follows it, unless protection keeps it: that gives ErrProtected.
 func (v *Version) Rehearse(ctx context.Context, who source.Identity, f Filter) error {
 	samples := map[permissionClass]cache.Node{}
 	err := v.eachMissing(ctx, f, func(n *cache.Node) error {
-		class := permissionClass{n.Mode, n.UID, n.GID, n.ACL, n.Class}
+		class := permissionClass{mode: n.Mode, uid: n.UID, gid: n.GID, acl: n.ACL, class: n.Class}
+		if v.Gen.Protected() && v.Gen.Behind(n.Parent) {
+			class.apart = n.Parent
+			if kept, _ := v.Gen.Keeps(n.Serial); kept {
+				class.apart = n.Serial
+			}
+		}
 		if _, seen := samples[class]; !seen {
 			samples[class] = *n
 		}
@@ -129,32 +138,27 @@ func (v *Version) Rehearse(ctx context.Context, who source.Identity, f Filter) e
 
 // tryOpen opens what a run would read a file from.
 func (v *Version) tryOpen(ctx context.Context, r source.Request, n *cache.Node) error {
-	path := v.Real
-	if !v.IsArchive() {
-		first, _, err := v.Gen.Piece(n, 0)
-		if err != nil {
-			return err
-		}
-		if first.Pack != 0 && v.pub.imported.Load() {
-			if buf, ok := v.readPackRange(ctx, r, first.Pack, first.PackOffset, 1); ok {
-				buffer.Give(buf)
-				return nil
-			}
-		}
-		where, err := v.Where(n.Serial)
-		if err != nil {
-			return err
-		}
-		path = where.Real
-	}
-	r = readRequest(r, 0)
-	r.Op = source.OpOpen
-	return v.do(ctx, r, func() error {
-		v.Counters.Ops[source.OpOpen].Add(1)
-		_, err := source.Range{Path: path}.Read()
-		if moved(err) {
-			return v.tree.Replaced(&v.Root)
-		}
+	if v.IsArchive() {
+		_, err := archiveReader{ctx, v, func() source.Request { return r }, true}.ReadAt(make([]byte, 1), 0)
 		return err
-	})
+	}
+	w, err := v.want(n, 0)
+	if err != nil {
+		return err
+	}
+	if w.piece.Pack != 0 && v.pub.imported.Load() {
+		if buf, ok := v.readPackRange(ctx, r, w.piece.Pack, w.piece.PackOffset, 1); ok {
+			buffer.Give(buf)
+			return nil
+		}
+	}
+	where, err := v.Where(n.Serial)
+	if err != nil {
+		return err
+	}
+	err = v.openSource(ctx, r, &w, where.Real)
+	if stuck := v.stuck(n, where.Real, err); stuck != nil || errors.Is(err, source.ErrChanged) {
+		return stuck
+	}
+	return err
 }
