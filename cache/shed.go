@@ -26,7 +26,7 @@ type remainder struct {
 func (g *Generation) newRemainder() *remainder {
 	var st unix.Stat_t
 	_ = unix.Stat(g.dir(), &st)                                                               // without a folder there are no files either
-	return &remainder{block: max(int64(st.Blksize), diskBlock), files: map[string]*big.Int{}} //nolint:unconvert // narrower on arm64
+	return &remainder{block: max(int64(st.Blksize), diskBlock), files: map[string]*big.Int{}}
 }
 
 func (r *remainder) add(n *Node, i int64, p *manifest.Piece) {
