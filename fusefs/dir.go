@@ -17,7 +17,8 @@ const dots = 2
 func (fs *fileSystem) OpenDir(cancel <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
 	h := &in.InHeader
 	if fs.above(h.NodeId) {
-		out.Fh = h.Unique &^ resentBit // which no other open of this mount has, whichever process answered it
+		// No other open has this number, whichever process answered it, and the bit keeps it apart from the table of handles.
+		out.Fh = h.Unique | resentBit
 		_, status := fs.nameOf(h.NodeId)
 		return status
 	} else if fs.noOpen.Load() && fs.server.offers(fuse.CAP_NO_OPENDIR_SUPPORT) {

@@ -147,7 +147,7 @@ func newRig(t *testing.T) *rig {
 	}
 	r.opt.State, err = NewState(r.opt.Path, dir)
 	r.must(err)
-	r.opt.State.nameLimit, r.opt.State.rootLimit = 64, 32
+	r.opt.State.permanentLimit, r.opt.State.nameLimit, r.opt.State.rootLimit = 0, 64, 32
 	return r
 }
 
@@ -171,7 +171,7 @@ func (r *rig) takeOver() {
 	r.Pause(time.Second)
 	state, err := InheritState(r.state.fd)
 	r.must(err)
-	state.nameLimit, state.rootLimit = r.state.nameLimit, r.state.rootLimit
+	state.permanentLimit, state.nameLimit, state.rootLimit = r.state.permanentLimit, r.state.nameLimit, r.state.rootLimit
 	r.opt.State = state
 	r.Server, err = Serve(r.opt, device)
 	r.must(err)

@@ -90,7 +90,7 @@ func (s *Server) help(ctx context.Context, from lender, input io.Reader, args ..
 		if args[0] != helpNotify {
 			_ = cmd.Process.Kill()
 			select {
-			case <-exited:
+			case <-exited: //nolint:errcheck // it says no more than that the helper was killed
 			case <-time.After(killLimit):
 			}
 		}

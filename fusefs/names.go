@@ -13,7 +13,7 @@ import (
 // request about an earlier one fails with ESTALE, and the kernel looks the path
 // up again. That holds also where a kill has left a count too high.
 //
-// Age 0 is the table of format 1. Its names have no counts, so they stay for good.
+// Age 0 is the table of format 1, which has the first names. They have no counts, so they stay for good.
 
 const (
 	firstNameNode = 2
@@ -67,6 +67,9 @@ func (s *State) indexNames() {
 	for slot := range s.permanentUsed.Load() {
 		s.permanentSlots[s.permanent[slot].String()] = slot
 	}
+	if !s.grown() {
+		return
+	}
 	for slot := range s.namesUsed.Load() {
 		if record := &s.names[slot]; record.lookups.Load() > 0 {
 			s.nameSlots.put(record.name(), slot)
@@ -78,10 +81,13 @@ func (s *State) indexNames() {
 
 // inodeOf returns a name's inode number. Unlike the node ID it stays the same
 // when the name is forgotten, and a listing can give it without taking a slot.
+// That of a permanent name is its node ID, as a server of format 1 reports it.
 func (s *State) inodeOf(name nodeName) uint64 {
 	if name.text == "" {
 		return fuse.FUSE_ROOT_ID
 	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	if slot, ok := s.permanentSlots[name.text]; ok {
 		return nameNode(slot, 0, name.link)
 	}
@@ -113,7 +119,7 @@ func (s *State) nameOfLocked(node uint64) (nodeName, bool) {
 
 func (s *State) isCounted(node uint64) bool {
 	slot, _, _ := splitNameNode(node)
-	return slot < s.namesUsed.Load() && s.names[slot].lookups.Load() > 0 && s.nodeAt(slot) == node
+	return s.grown() && slot < s.namesUsed.Load() && s.names[slot].lookups.Load() > 0 && s.nodeAt(slot) == node
 }
 
 // datasetDir returns the node of a dataset's directory, or with "" the root, if the kernel may know it.
@@ -121,11 +127,11 @@ func (s *State) datasetDir(dataset string) (node uint64, known bool) {
 	if dataset == "" {
 		return fuse.FUSE_ROOT_ID, true
 	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	if slot, ok := s.permanentSlots[dataset]; ok {
 		return nameNode(slot, 0, false), true
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	if slot, ok := s.nameSlots.get(nodeName{text: dataset}); ok {
 		return s.nodeAt(slot), true
 	}
@@ -134,11 +140,11 @@ func (s *State) datasetDir(dataset string) (node uint64, known bool) {
 
 // datasetDirs returns the nodes of all the datasets that the kernel may know.
 func (s *State) datasetDirs() (nodes []uint64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	for _, slot := range s.permanentSlots {
 		nodes = append(nodes, nameNode(slot, 0, false))
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	for name, slot := range s.nameSlots.oldestFirst() {
 		if !name.link {
 			nodes = append(nodes, s.nodeAt(slot))
@@ -149,11 +155,14 @@ func (s *State) datasetDirs() (nodes []uint64) {
 
 // referName counts one more reference of the kernel's to a name, and returns its node.
 func (s *State) referName(name nodeName) (uint64, error) {
-	if slot, ok := s.permanentSlots[name.text]; ok {
-		return nameNode(slot, 0, name.link), nil
-	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if slot, ok := s.permanentSlot(name.text); ok {
+		return nameNode(slot, 0, name.link), nil
+	}
+	if err := s.grow(); err != nil {
+		return 0, err
+	}
 	slot, known := s.nameSlots.get(name)
 	if !known {
 		var err error
@@ -168,6 +177,21 @@ func (s *State) referName(name nodeName) (uint64, error) {
 	s.nameSlots.put(name, slot)
 	s.signalIfFilling()
 	return s.nodeAt(slot), nil
+}
+
+// permanentSlot finds a permanent name, or makes it if the state can stay in format 1.
+func (s *State) permanentSlot(text string) (slot uint32, ok bool) {
+	if slot, ok := s.permanentSlots[text]; ok {
+		return slot, true
+	}
+	slot = s.permanentUsed.Load()
+	if s.grown() || int(slot) >= s.permanentLimit {
+		return 0, false
+	}
+	s.permanent[slot].set(text)
+	s.permanentUsed.Add(1)
+	s.permanentSlots[text] = slot
+	return slot, true
 }
 
 // takeNameSlot gives up the least recently used name if it has to. A lookup cannot

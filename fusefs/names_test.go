@@ -87,7 +87,7 @@ func TestANodeIsNotMistakenForTheNextInItsSlot(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer s.Close()
-	s.nameLimit = 2
+	s.permanentLimit, s.nameLimit = 0, 2
 	refer := func(text string) uint64 {
 		node, err := s.referName(nodeName{text: text})
 		if err != nil {
@@ -108,9 +108,6 @@ func TestANodeIsNotMistakenForTheNextInItsSlot(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer successor.Close()
-	if err := successor.adopt(); err != nil {
-		t.Fatal(err)
-	}
 	for node, want := range map[uint64]string{held: "held", old: "", next: "next"} {
 		if name, ok := successor.nameOf(node); name.text != want || ok != (want != "") {
 			t.Errorf("node %d is %q (%v), want %q", node, name.text, ok, want)
@@ -124,14 +121,16 @@ func TestANodeIsNotMistakenForTheNextInItsSlot(t *testing.T) {
 	}
 }
 
+const format1Bytes = 68165944
+
 // stateIn makes shared memory of format 1's size, in which every name is taken and generation 9 is known.
 func stateIn(t *testing.T, format uint64) int {
-	const size, namesUsedAt, knownUsedAt, knownAt, namesAt = 68165944, 40, 44, 8504, 1057080
+	const namesUsedAt, knownUsedAt, knownAt, namesAt = 40, 44, 8504, 1057080
 	fd, err := unix.MemfdCreate("state", unix.MFD_CLOEXEC)
 	if err != nil {
 		t.Fatal(err)
 	}
-	err = unix.Ftruncate(fd, size)
+	err = unix.Ftruncate(fd, format1Bytes)
 	for at, value := range map[int64][]byte{
 		0:               binary.NativeEndian.AppendUint64(nil, format),
 		namesUsedAt:     binary.NativeEndian.AppendUint32(nil, 1<<17),
@@ -149,15 +148,38 @@ func stateIn(t *testing.T, format uint64) int {
 	return fd
 }
 
+func TestAMountWithFewNamesStaysInFormat1(t *testing.T) {
+	r := newRig(t)
+	r.opt.State.permanentLimit = 5
+	r.start()
+	wantFormat := func(format uint64, size int) {
+		t.Helper()
+		var st unix.Stat_t
+		r.must(unix.Fstat(r.state.fd, &st))
+		r.state.mu.Lock()
+		defer r.state.mu.Unlock()
+		if r.state.format != format || st.Size != int64(size) {
+			t.Errorf("the state is in format %d with %d bytes, want %d with %d", r.state.format, st.Size, format, size)
+		}
+	}
+	v := r.version("f")
+	r.seal(v, r.bind("data", "v1", v))
+	r.lookAt([]string{"a", "b"})
+	wantFormat(1, format1Bytes)
+	r.lookAt(numbered("d", 100))
+	wantFormat(2, stateSize)
+	r.lookAt([]string{"a", "b"})
+	if !IsMountPoint(r.path("data", "v1")) {
+		t.Error("the sealed mount was detached")
+	}
+}
+
 func TestAFullStateOfFormat1IsTakenOver(t *testing.T) {
 	s, err := InheritState(stateIn(t, 1))
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer s.Close()
-	if err := s.adopt(); err != nil {
-		t.Fatal(err)
-	}
 	const dataNode = 12
 	s.forgetName(dataNode, 1)
 	if node, err := s.referName(nodeName{text: "data"}); node != dataNode || err != nil || !s.knows(9) {

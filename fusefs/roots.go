@@ -23,11 +23,19 @@ func (s *State) indexRoots() {
 	for slot := range s.knownUsed.Load() {
 		if root := &s.known[slot]; root.lookups.Load() > 0 {
 			s.rootSlots.put(root.generation.Load(), slot)
-			s.rootsIn[s.rootEntries[slot].dir.Load()]++
+			s.rootsIn[s.dirAt(slot)]++
 		} else {
 			s.freeRoots = append(s.freeRoots, slot)
 		}
 	}
+}
+
+// dirAt returns the directory in which a known root was found, or 0 if that is not on record.
+func (s *State) dirAt(slot uint32) uint64 {
+	if !s.grown() {
+		return 0
+	}
+	return s.rootEntries[slot].dir.Load()
 }
 
 // referRoot counts one more reference of the kernel's to a generation's root, found under a name in dir.
@@ -36,6 +44,12 @@ func (s *State) referRoot(generation uint32, dir uint64, name string) error {
 	defer s.mu.Unlock()
 	if _, ok := s.nameOfLocked(dir); !ok {
 		return cache.ErrStale // the kernel could not be told to forget the entry
+	}
+	// Roots found in format 1 cannot be reclaimed, so they get a quarter of the table at most.
+	if s.rootSlots.len() >= s.rootLimit/4 {
+		if err := s.grow(); err != nil {
+			return err
+		}
 	}
 	slot, known := s.rootSlots.get(generation)
 	if known {
@@ -48,9 +62,11 @@ func (s *State) referRoot(generation uint32, dir uint64, name string) error {
 		s.known[slot].lookups.Store(0)
 		s.known[slot].generation.Store(generation)
 	}
-	s.rootEntries[slot].name.set(name)
-	s.rootEntries[slot].dir.Store(dir)
-	s.rootsIn[dir]++
+	if s.grown() {
+		s.rootEntries[slot].name.set(name)
+		s.rootEntries[slot].dir.Store(dir)
+	}
+	s.rootsIn[s.dirAt(slot)]++
 	s.known[slot].lookups.Add(1)
 	s.rootSlots.put(generation, slot)
 	s.signalIfFilling()
@@ -70,7 +86,7 @@ func (s *State) takeRootSlot() (uint32, error) {
 }
 
 func (s *State) leaveDir(slot uint32) {
-	dir := s.rootEntries[slot].dir.Load()
+	dir := s.dirAt(slot)
 	s.rootsIn[dir]--
 	if s.rootsIn[dir] == 0 {
 		delete(s.rootsIn, dir)
@@ -101,11 +117,10 @@ func (s *State) knows(generation uint32) bool {
 
 // entryAt reports false if it is not on record where a known root was found.
 func (s *State) entryAt(slot uint32) (Entry, bool) {
-	record := &s.rootEntries[slot]
-	dir := record.dir.Load()
+	dir := s.dirAt(slot)
 	if dir == 0 {
 		return Entry{}, false
 	}
 	dataset, ok := s.nameOfLocked(dir)
-	return Entry{dataset.text, record.name.String()}, ok
+	return Entry{dataset.text, s.rootEntries[slot].name.String()}, ok
 }

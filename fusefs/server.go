@@ -83,7 +83,8 @@ func Serve(opt Options, device int) (*Server, error) {
 	var err error
 	inherited := device >= 0
 	if inherited {
-		err = s.takeOver(device)
+		s.state.takeovers.Add(1)
+		err = s.startMain(device, true)
 	} else {
 		err = s.mount()
 	}
@@ -102,14 +103,6 @@ func Serve(opt Options, device int) (*Server, error) {
 	}
 	s.watchers.Go(s.reclaim)
 	return s, nil
-}
-
-func (s *Server) takeOver(device int) error {
-	if err := s.state.adopt(); err != nil {
-		return err
-	}
-	s.state.takeovers.Add(1)
-	return s.startMain(device, true)
 }
 
 // startMain serves the main connection, also if it reports that a new one could not be greeted.

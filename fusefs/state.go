@@ -12,7 +12,11 @@ import (
 
 const (
 	// stateFormat is the version of the layout below. A release that changes it must still read the old ones.
+	// A mount starts in format 1 and keeps it until it needs more, so that a
+	// release that reads no other can still take most mounts over in a rollback.
 	stateFormat = 2
+	// maxPermanent is how many names a mount takes in format 1.
+	maxPermanent = 1 << 14
 
 	maxHandles = 1 << 20
 	maxNames   = 1 << 17
@@ -41,7 +45,7 @@ type shared struct {
 	permanent [maxNames]shortText // the names that were made in format 1
 	handles   [maxHandles]handleSlot
 
-	// Format 1 ends here.
+	// Format 1 ends here, and to touch the rest in that format is a bus error.
 
 	names       [maxNames]nameRecord
 	rootEntries [maxKnown]rootEntry
@@ -54,11 +58,11 @@ type State struct {
 	mem []byte
 	*shared
 
-	permanentSlots       map[string]uint32 // never changed once inherited
-	nameLimit, rootLimit int               // how many slots are used
-	filling              chan struct{}     // signals that a table needs room
+	permanentLimit, nameLimit, rootLimit int           // how many slots are used
+	filling                              chan struct{} // signals that a table needs room
 
-	mu                   sync.Mutex // for the rest, and for names, known and rootEntries
+	mu                   sync.Mutex // for the rest, and for the format and the tables of names and roots
+	permanentSlots       map[string]uint32
 	nameSlots            recency[nodeName, uint32]
 	rootSlots            recency[uint32, uint32] // by generation
 	freeNames, freeRoots []uint32
@@ -74,14 +78,14 @@ const (
 func NewState(mount, cacheDir string) (*State, error) {
 	fd, err := unix.MemfdCreate("stagefs-state", unix.MFD_CLOEXEC)
 	if err == nil {
-		err = unix.Ftruncate(fd, int64(stateSize))
+		err = unix.Ftruncate(fd, int64(format1Size))
 	}
 	if err != nil {
 		return nil, fmt.Errorf("making shared memory: %w", err)
 	}
 	s, err := mapState(fd)
 	if err == nil {
-		s.format = stateFormat
+		s.format = 1
 		copy(s.mount[:pathSize-1], mount)
 		copy(s.cacheDir[:pathSize-1], cacheDir)
 	}
@@ -89,7 +93,6 @@ func NewState(mount, cacheDir string) (*State, error) {
 }
 
 // InheritState takes over the state that an earlier process left in fd.
-// That stays in its format until it is served.
 func InheritState(fd int) (*State, error) {
 	var st unix.Stat_t
 	if err := unix.Fstat(fd, &st); err != nil || st.Size < int64(format1Size) {
@@ -104,20 +107,24 @@ func InheritState(fd int) (*State, error) {
 		defer s.Close()
 		return nil, fmt.Errorf("the mount's state is in format %d with %d bytes, and this release reads 1 to %d", s.format, st.Size, stateFormat)
 	}
+	s.indexNames()
+	s.indexRoots()
 	return s, nil
 }
 
-// adopt brings an inherited state to the present format, and indexes it.
-// What format 2 adds starts as zeros, so a kill may come between the two steps.
-func (s *State) adopt() error {
+// grow brings the state to format 2. What that adds starts as zeros, so a kill may come between the two steps.
+func (s *State) grow() error {
+	if s.grown() {
+		return nil
+	}
 	if err := unix.Ftruncate(s.fd, int64(stateSize)); err != nil {
 		return fmt.Errorf("growing shared memory: %w", err)
 	}
 	s.format = stateFormat
-	s.indexNames()
-	s.indexRoots()
 	return nil
 }
+
+func (s *State) grown() bool { return s.format == stateFormat }
 
 func mapState(fd int) (*State, error) {
 	mem, err := unix.Mmap(fd, 0, stateSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
@@ -127,7 +134,7 @@ func mapState(fd int) (*State, error) {
 	}
 	return &State{
 		fd: fd, mem: mem, shared: (*shared)(unsafe.Pointer(&mem[0])),
-		permanentSlots: map[string]uint32{}, nameLimit: maxNames, rootLimit: maxKnown,
+		permanentSlots: map[string]uint32{}, permanentLimit: maxPermanent, nameLimit: maxNames, rootLimit: maxKnown,
 		filling: make(chan struct{}, 1), rootsIn: map[uint64]int{},
 	}, nil
 }
