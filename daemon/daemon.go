@@ -130,7 +130,7 @@ func (d *daemon) start(ctx context.Context) (takenOver bool, err error) {
 	d.sources.Avoid, d.sources.Shared, d.sources.Observe = []string{cfg.Mount, cfg.CacheDir}, d.shared, d.metrics.observeSource
 	d.apply(&cfg)
 	options := catalog.Options{
-		Config: cfg, Store: d.store, Sources: d.sources, Stager: d.stager, Log: d.log,
+		Config: cfg, Store: d.store, Sources: d.sources, Stager: d.stager, Log: d.log, Now: time.Now,
 		Staged: d.metrics.staged, Evicted: d.metrics.evicted, Failed: d.metrics.failed,
 	}
 	if d.opt.Single != nil {
@@ -146,7 +146,7 @@ func (d *daemon) start(ctx context.Context) (takenOver bool, err error) {
 		return false, err
 	}
 	d.server, err = fusefs.Serve(fusefs.Options{
-		Path: cfg.Mount, Namespace: d.catalog, Single: d.opt.Single != nil, Shared: d.shared,
+		Path: cfg.Mount, Namespace: d.catalog.Namespace(), Single: d.opt.Single != nil, Shared: d.shared,
 		Passthrough: cfg.Passthrough, StackDepth: d.stackDepth(), State: d.state, Keeper: d.opt.Keeper, Log: d.log,
 		Disk: d.store.DiskStat, Observe: d.metrics.observeRequest, Failed: d.readFailed, Damaged: d.readDamaged,
 	}, device)

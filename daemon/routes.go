@@ -9,7 +9,6 @@ import (
 	"os"
 	"time"
 
-	"stagefs/cache"
 	"stagefs/internal/api"
 	"stagefs/internal/catalog"
 	"stagefs/internal/fault"
@@ -58,9 +57,7 @@ func streaming[Q, R any](d *daemon, kind cost, work func(context.Context, catalo
 			result, err = work(r.Context(), p.caller, request, progress.report)
 			return err
 		})
-		if errors.Is(err, cache.ErrNoRoom) {
-			err = fault.NoSpace.Errorf("%w", err)
-		}
+		err = catalog.Classify(err)
 		if err == nil {
 			send(api.Event[R]{Result: &result})
 		} else if r.Context().Err() == nil {

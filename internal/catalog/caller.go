@@ -22,18 +22,23 @@ func (c Caller) Operator(action string) error {
 	return nil
 }
 
+// isOperator reports whether a request acts as the daemon's own user, which on a shared node is root.
+func isOperator(who source.Identity) bool { return who.UID == source.Self().UID }
+
 // actor returns whom a request acts as.
 func (c *Catalog) actor(ctx context.Context, caller Caller, a api.Actor) (source.Identity, error) {
 	who := caller.Identity
 	if a.User != "" {
-		named, err := source.UserIdentity(ctx, a.User)
+		named, err := c.lookUpUser(ctx, caller, a.User)
+		mayActForOthers := who.UID == 0 && c.shared
 		switch {
 		case err != nil:
 			return who, err
-		case named.UID != who.UID && (who.UID != 0 || !c.shared):
+		case named.UID != who.UID && !mayActForOthers:
 			return who, fault.Permission.Errorf("only root may act for another user, and only on a daemon that root runs")
 		case who.UID == 0:
-			if who = named; a.GID != nil {
+			who = named
+			if a.GID != nil {
 				who.GID = *a.GID
 			}
 		}
@@ -42,6 +47,17 @@ func (c *Catalog) actor(ctx context.Context, caller Caller, a api.Actor) (source
 		return source.Self(), nil
 	}
 	return who, nil
+}
+
+// lookUpUser starts a program, so users other than root take turns.
+func (c *Catalog) lookUpUser(ctx context.Context, caller Caller, name string) (source.Identity, error) {
+	if caller.UID != 0 {
+		if err := c.userLookups.Acquire(ctx, 1); err != nil {
+			return source.Identity{}, err
+		}
+		defer c.userLookups.Release(1)
+	}
+	return source.UserIdentity(ctx, name)
 }
 
 // begin returns whom a request acts as, and what it is about.

@@ -1,12 +1,7 @@
-// Package catalog decides what a node holds, and for whom: which generation a
-// path means, what is staged, leased, pinned and evicted, and who gets through
-// which gate.
-//
-// All that it must remember lies in small files beside the data, never in the
-// index. One mutex guards its tables, and is never held across I/O.
 package catalog
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"slices"
@@ -14,9 +9,15 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"stagefs/cache"
 	"stagefs/fusefs"
+	"stagefs/internal/access"
 	"stagefs/internal/config"
+	"stagefs/internal/lease"
+	"stagefs/internal/lifecycle"
+	"stagefs/internal/present"
 	"stagefs/internal/source"
 	"stagefs/stager"
 )
@@ -28,6 +29,7 @@ type Options struct {
 	Sources *source.Set
 	Stager  *stager.Stager
 	Log     *slog.Logger
+	Now     func() time.Time
 
 	// Single, if not nil, holds the generation at the root of a mount of one source.
 	Single *atomic.Uint32
@@ -37,59 +39,92 @@ type Options struct {
 	Failed  func(error)
 }
 
+// layout is how generations are arranged in the mount: by dataset and version, or one at its root.
+type layout interface {
+	fusefs.Namespace
+	// open runs before the mount exists, and start after.
+	open(ctx context.Context) error
+	start()
+	// stateOf returns the state of a stored generation that had its name.
+	stateOf(rec *record) lifecycle.State
+	pathOf(name source.Name) string
+	resolve(ctx context.Context, who source.Identity, r reference) (target, error)
+	// checkRefresh returns an error if no path can be given a new generation.
+	checkRefresh() error
+	// missed is told of each piece that a reader had to wait for.
+	missed(g *generation, who source.Identity, n *cache.Node)
+	// filled is told that a generation has taken all the data that it can.
+	filled(g *generation)
+	// staged runs before a request for a generation is answered.
+	staged(g *generation)
+	// revokeGrants empties the gates above the versions.
+	revokeGrants()
+	// replace starts the generation that follows one which is lost.
+	replace(lost *generation)
+}
+
 // Catalog is a node's versions.
 type Catalog struct {
-	opt    Options
-	log    *slog.Logger
-	store  *cache.Store
-	shared bool
-	config atomic.Pointer[config.Config]
+	opt         Options
+	log         *slog.Logger
+	store       *cache.Store
+	shared      bool
+	config      atomic.Pointer[config.Config]
+	layout      layout
+	authority   *access.Authority
+	presenter   *present.Presenter
+	queue       queue
+	undropped   leftovers
+	userLookups *semaphore.Weighted
 
-	attached chan struct{}
-	server   *fusefs.Server // set before attached is closed
+	ctx      context.Context
+	cancel   context.CancelFunc
+	spawning sync.Mutex
+	workers  sync.WaitGroup
+	reload   chan struct{}
 
-	ctx     context.Context
-	cancel  context.CancelFunc
-	workers sync.WaitGroup
-	reload  chan struct{}
+	byID  sync.Map     // uint32 to *generation, for the mount's hot path
+	clock atomic.Int64 // the time in nanoseconds, as of the last sweep or request
+	// disposable counts the generations that were only looked at, or wait to be removed.
+	disposable atomic.Int64
 
-	byID     sync.Map     // uint32 to *capture, for the mount's hot path
-	clock    atomic.Int64 // the time in nanoseconds, as of the last sweep or request
-	single   atomic.Pointer[capture]
-	creating sync.Mutex // one new generation at a time
-	evicting sync.Mutex
-	evicts   atomic.Int64
-	saving   sync.Mutex // writes of leases and pins
+	evicting, creating, noting sync.Mutex
+	leaseFiles                 lease.Files
 
-	mu      sync.Mutex
-	current map[source.Name]*capture // what each path means
-	tallies map[source.Name]*Tally
-	leases  map[leaseKey]*lease
-	pins    map[source.Name]source.Identity
-	kept    map[source.Name]string // by which rule
-	gates   map[string]*gate
-	latest  map[string]latestVersion
-	queued  map[uint32]int
+	mu       sync.Mutex
+	table    *lifecycle.Table
+	leases   *lease.Book
+	pins     map[source.Name]source.Identity
+	tallies  map[source.Name]*Tally
+	latest   map[string]latestVersion
+	lastFill uint64
 }
 
 // Open reads what an earlier process left. It asks no source, except for that of a single mount.
 func Open(ctx context.Context, opt Options) (*Catalog, error) {
 	c := &Catalog{
-		opt: opt, log: opt.Log, store: opt.Store, shared: opt.Sources.Shared,
-		attached: make(chan struct{}), reload: make(chan struct{}, 1),
-		current: map[source.Name]*capture{}, tallies: map[source.Name]*Tally{}, leases: map[leaseKey]*lease{},
-		pins: map[source.Name]source.Identity{}, kept: map[source.Name]string{}, gates: map[string]*gate{},
-		latest: map[string]latestVersion{}, queued: map[uint32]int{},
+		opt: opt, log: opt.Log, store: opt.Store, shared: opt.Sources.Shared, reload: make(chan struct{}, 1), userLookups: semaphore.NewWeighted(2),
+		leaseFiles: lease.Files{Notes: opt.Store}, queue: queue{users: map[uint32]*userQueue{}}, table: lifecycle.NewTable(),
+		pins: map[source.Name]source.Identity{}, tallies: map[source.Name]*Tally{}, latest: map[string]latestVersion{},
 	}
 	c.ctx, c.cancel = context.WithCancel(context.WithoutCancel(ctx))
 	c.config.Store(&opt.Config)
 	c.now()
-	err := c.loadCaptures()
-	if err == nil {
-		err = c.loadHolds()
+	c.authority = access.New(access.Options{
+		Shared: c.shared, RecheckAfter: func() time.Duration { return c.cfg().RecheckAfter }, Now: opt.Now, Spawn: c.spawn,
+	})
+	c.presenter = present.New(present.Options{
+		Single: opt.Single != nil, Seal: func() bool { return c.cfg().Seal }, Warm: func() bool { return c.cfg().Warm },
+		Now: opt.Now, Spawn: c.spawn, Log: opt.Log,
+	})
+	if opt.Single != nil {
+		c.layout = &singleLayout{c: c, stored: opt.Single}
+	} else {
+		c.layout = &datasetLayout{c: c, gates: map[string]*datasetGate{}}
 	}
-	if err == nil && opt.Single != nil {
-		err = c.openSingle(ctx)
+	err := c.load()
+	if err == nil {
+		err = c.layout.open(ctx)
 	}
 	if err != nil {
 		c.cancel()
@@ -98,23 +133,22 @@ func Open(ctx context.Context, opt Options) (*Catalog, error) {
 	return c, nil
 }
 
+// Namespace returns the catalog as the mount sees it.
+func (c *Catalog) Namespace() fusefs.Namespace { return c.layout }
+
 // Start gives the catalog its mount, and starts its own work.
 func (c *Catalog) Start(server *fusefs.Server, takenOver bool) {
-	c.server = server
-	close(c.attached)
-	if takenOver {
-		c.expireGates()
+	c.presenter.Start(server, takenOver)
+	if takenOver && c.shared { // the kernel still has the grants of the last process
+		server.ExpireDatasets()
+		for _, g := range c.generations() {
+			g.guard.Expire()
+		}
 	}
-	c.sealRecent(takenOver)
-	for _, loop := range []func(){c.sweepLoop, c.leaseLoop, c.ruleLoop, c.scrubLoop} {
+	for _, loop := range []func(context.Context){c.clockLoop, c.sweepLoop, c.probeLoop, c.leaseLoop, c.scrubLoop} {
 		c.spawn(loop)
 	}
-}
-
-// mounts returns the server. A request can arrive from it a moment before Start.
-func (c *Catalog) mounts() *fusefs.Server {
-	<-c.attached
-	return c.server
+	c.layout.start()
 }
 
 // Configure applies new settings.
@@ -130,78 +164,108 @@ func (c *Catalog) cfg() *config.Config { return c.config.Load() }
 
 // now returns the time, and sets the coarse clock that readers use.
 func (c *Catalog) now() time.Time {
-	now := time.Now()
+	now := c.opt.Now()
 	c.clock.Store(now.UnixNano())
 	return now
 }
 
-// spawn runs fn on a goroutine that Close waits for, and reports false after Close.
-func (c *Catalog) spawn(fn func()) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.spawnLocked(fn)
-}
+func (c *Catalog) since(t time.Time) time.Duration { return c.opt.Now().Sub(t) }
 
-func (c *Catalog) spawnLocked(fn func()) bool {
+// spawn runs work on a goroutine that Close waits for, and reports false after Close.
+func (c *Catalog) spawn(work func(context.Context)) bool {
+	c.spawning.Lock()
+	defer c.spawning.Unlock()
 	if c.ctx.Err() != nil {
 		return false
 	}
-	c.workers.Go(fn)
+	c.workers.Go(func() { work(c.ctx) })
 	return true
-}
-
-// sleep reports whether the catalog is still open after d.
-func (c *Catalog) sleep(d time.Duration) bool { return sleep(c.ctx, d) }
-
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-	case <-time.After(d):
-	}
-	return ctx.Err() == nil
 }
 
 // Close ends all runs, which the next process resumes, and saves what is unsaved.
 func (c *Catalog) Close() {
-	c.mu.Lock()
+	c.spawning.Lock()
 	c.cancel()
-	c.mu.Unlock()
+	c.spawning.Unlock()
 	c.workers.Wait()
-	for _, v := range c.captures(nil) {
-		v.saveIfChanged(0)
-		v.Release()
+	for _, g := range c.generations() {
+		g.saveIfChanged(0)
+		g.fetcher.Release()
 	}
 }
 
-// captures returns the generations that pick accepts, or all, oldest first.
-func (c *Catalog) captures(pick func(*capture) bool) (list []*capture) {
+// generation returns the generation with a number, or nil.
+func (c *Catalog) generation(id uint32) *generation {
+	value, _ := c.byID.Load(id)
+	g, _ := value.(*generation)
+	return g
+}
+
+// generations returns all generations, oldest first.
+func (c *Catalog) generations() (list []*generation) {
 	for _, value := range c.byID.Range {
-		if v, ok := value.(*capture); ok && (pick == nil || pick(v)) {
-			list = append(list, v)
+		if g, ok := value.(*generation); ok {
+			list = append(list, g)
 		}
 	}
-	slices.SortFunc(list, func(a, b *capture) int { return int(a.Gen.ID()) - int(b.Gen.ID()) })
+	slices.SortFunc(list, func(a, b *generation) int { return cmp.Compare(a.sequence, b.sequence) })
+	return list
+}
+
+// generationsOf returns a dataset's generations in every state, oldest first.
+func (c *Catalog) generationsOf(dataset string) []*generation {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.generationsOfLocked(dataset)
+}
+
+func (c *Catalog) generationsOfLocked(dataset string) (list []*generation) {
+	for _, id := range c.table.Of(dataset) {
+		list = append(list, c.generation(id))
+	}
 	return list
 }
 
 // versionsOf returns the generations that the paths of a dataset mean, or with "" of all, in their natural order.
-func (c *Catalog) versionsOf(dataset string) (list []*capture) {
-	c.mu.Lock()
-	for name, v := range c.current {
-		if (dataset == "" || name.Dataset == dataset) && !v.Gen.Lost() {
-			list = append(list, v)
-		}
+func (c *Catalog) versionsOf(dataset string) []*generation {
+	if dataset == "" {
+		return named(c.generations())
 	}
-	c.mu.Unlock()
-	slices.SortFunc(list, func(a, b *capture) int { return source.CompareNames(a.Name, b.Name) })
+	return named(c.generationsOf(dataset))
+}
+
+func named(list []*generation) []*generation {
+	list = slices.DeleteFunc(list, func(g *generation) bool { return !g.Current() || g.data.Lost() })
+	slices.SortFunc(list, func(a, b *generation) int { return source.CompareNames(a.name, b.name) })
 	return list
+}
+
+// current returns the generation that a name means now, or nil.
+func (c *Catalog) current(name source.Name) *generation {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if g := c.currentLocked(name); g != nil && !g.data.Lost() {
+		return g
+	}
+	return nil
+}
+
+// currentLocked also returns one that is lost.
+func (c *Catalog) currentLocked(name source.Name) *generation {
+	id, bound := c.table.Current(lifecycle.Name(name))
+	if !bound {
+		return nil
+	}
+	return c.generation(id)
 }
 
 // recount measures a dataset's generations, which are those that can share files.
 func (c *Catalog) recount(dataset string) {
-	var gens []*cache.Generation
-	for _, v := range c.captures(func(v *capture) bool { return v.Dataset == dataset }) {
-		gens = append(gens, v.Gen)
+	var withData []*cache.Generation
+	for _, g := range c.generationsOf(dataset) {
+		if !g.onlyListed() {
+			withData = append(withData, g.data)
+		}
 	}
-	c.store.Recount(gens...)
+	c.store.Recount(withData...)
 }

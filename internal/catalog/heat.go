@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"stagefs/cache"
+	"stagefs/internal/config"
 	"stagefs/internal/source"
 )
 
@@ -22,25 +23,38 @@ type heat struct {
 	bytes int64 // the version's count of demanded bytes at since
 }
 
-// warmUp notes a missed read, and has the whole version fetched once it is being read through.
-func (v *capture) warmUp(who source.Identity, n *cache.Node) {
-	cfg, h, now := v.c.cfg(), &v.heat, time.Now()
-	if cfg.HotFiles <= 0 || v.c.opt.Single != nil || v.Gen.Summary() != nil || v.Gen.Evicted() {
+// add notes a miss in a file, and reports whether the version is being read through.
+func (h *heat) add(now time.Time, file uint64, demandedBytes int64, cfg *config.Config) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if now.Sub(h.since) > heatWindow {
+		h.since, h.files, h.bytes = now, map[uint64]struct{}{}, demandedBytes
+	}
+	h.files[file] = struct{}{}
+	files := int64(len(h.files))
+	hotByBytes := files >= hotByBytesFiles && cfg.HotBytes > 0 && demandedBytes-h.bytes >= cfg.HotBytes
+	if files < cfg.HotFiles && !hotByBytes {
+		return false
+	}
+	h.since, h.files = time.Time{}, nil
+	return true
+}
+
+// missed has a whole version fetched once it is being read through. An archive is
+// at its first miss, since each further one may cost a pass over it.
+func (l *datasetLayout) missed(g *generation, who source.Identity, n *cache.Node) {
+	c, cfg := l.c, l.c.cfg()
+	if g.frozen() || !g.Current() {
 		return
 	}
-	demanded := v.Counters.DemandBytes.Load()
-	h.mu.Lock()
-	if now.Sub(h.since) > heatWindow {
-		h.since, h.files, h.bytes = now, map[uint64]struct{}{}, demanded
+	o := order{who: who, why: whyRead}
+	if !g.fetcher.IsArchive() {
+		if cfg.HotFiles <= 0 || !g.heat.add(c.now(), n.Serial, g.tally.DemandBytes.Load(), cfg) {
+			return
+		}
+		o.why = "hot: it was being read through"
 	}
-	h.files[n.Serial] = struct{}{}
-	files := int64(len(h.files))
-	hot := files >= cfg.HotFiles || files >= hotByBytesFiles && cfg.HotBytes > 0 && demanded-h.bytes >= cfg.HotBytes
-	if hot {
-		h.since, h.files = time.Time{}, nil
-	}
-	h.mu.Unlock()
-	if hot && v.due(now) && !new(v.record()).filtered() {
-		v.start(order{who: who, why: "hot: it was being read through"})
+	if rec := g.record(); !rec.filtered() && g.due() {
+		c.fillLater(g, o)
 	}
 }

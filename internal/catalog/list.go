@@ -2,7 +2,6 @@ package catalog
 
 import (
 	"context"
-	"fmt"
 	"slices"
 	"strings"
 	"sync"
@@ -10,7 +9,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"stagefs/internal/api"
-	"stagefs/internal/fault"
 	"stagefs/internal/source"
 	"stagefs/internal/text"
 )
@@ -22,8 +20,11 @@ func (c *Catalog) List(ctx context.Context, caller Caller, req api.ListRequest) 
 	if err != nil {
 		return list, err
 	}
-	offers, failures := c.offers(ctx, who, dataset, askLimit)
-	local := c.visible(ctx, who, dataset)
+	offers, failures := c.offers(ctx, who, dataset)
+	local, unjudged := c.visible(ctx, who, dataset, offers)
+	if unjudged != nil {
+		failures = append(failures, unjudged)
+	}
 	if dataset != "" && len(offers)+len(local) == 0 {
 		t, err := c.resolve(ctx, who, req.Dataset)
 		if err != nil {
@@ -33,10 +34,10 @@ func (c *Catalog) List(ctx context.Context, caller Caller, req api.ListRequest) 
 		list.Versions = withTags([]api.Status{s}, req.Tags)
 		return list, err
 	}
-	for _, v := range local {
-		list.Versions = append(list.Versions, v.status(who))
+	for _, g := range local {
+		list.Versions = append(list.Versions, g.status(who, withLeases))
 	}
-	absent, more := c.glanceAll(ctx, who, offers)
+	absent, more := c.describeOffers(ctx, who, offers)
 	for _, err := range append(failures, more...) {
 		list.Warnings = append(list.Warnings, text.Raw(err.Error()))
 	}
@@ -68,8 +69,8 @@ func nameOf(s *api.Status) source.Name {
 	return source.Name{Dataset: string(s.Dataset), Version: string(s.Version)}
 }
 
-// glanceAll describes the offers that are not local, and that who may read.
-func (c *Catalog) glanceAll(ctx context.Context, who source.Identity, offers []target) (found []api.Status, failures []error) {
+// describeOffers describes the offers that are not local, and that who may read.
+func (c *Catalog) describeOffers(ctx context.Context, who source.Identity, offers []target) (found []api.Status, failures []error) {
 	ctx, cancel := context.WithTimeout(ctx, 4*askLimit)
 	defer cancel()
 	var mu sync.Mutex
@@ -81,21 +82,20 @@ func (c *Catalog) glanceAll(ctx context.Context, who source.Identity, offers []t
 			first[t.Dataset] = t.src
 		} else if other != t.src && other != nil {
 			mu.Lock()
-			failures = append(failures, fmt.Errorf("both %s and %s offer the dataset %s; rename one, or remove a source",
-				text.Printable(other.Settings().Path), text.Printable(t.src.Settings().Path), text.Printable(t.Dataset)))
+			failures = append(failures, offeredTwice(other, t.src, t.Dataset))
 			mu.Unlock()
 			first[t.Dataset] = nil
 		}
-		if v := c.local(t); v != nil && (v.Gen.Summary() != nil || v.admit(ctx, who) != nil) {
+		if g := c.local(t); g != nil && (g.frozen() || g.guard.Admit(ctx, who) != nil) {
 			continue
 		}
 		group.Go(func() error {
-			s, err := c.glance(ctx, who, t)
+			s, err := c.describeAtSource(ctx, who, t)
 			mu.Lock()
 			defer mu.Unlock()
 			if err == nil {
 				found = append(found, s)
-			} else if fault.Of(err) == fault.Unavailable && len(failures) < 8 {
+			} else if unavailable(err) && len(failures) < 8 {
 				failures = append(failures, err)
 			}
 			return nil
@@ -114,7 +114,8 @@ func (c *Catalog) markLatest(ctx context.Context, who source.Identity, offers []
 	var latest sync.Map
 	for _, t := range slices.CompactFunc(slices.Clone(offers), func(a, b target) bool { return a.Dataset == b.Dataset }) {
 		group.Go(func() error {
-			if t.Version = ""; t.src.Versioned() && c.pickVersion(ctx, who, &t) == nil {
+			t.Version = ""
+			if t.src.Versioned() && c.pickVersion(ctx, who, &t) == nil {
 				latest.Store(t.Name, true)
 			}
 			return nil

@@ -3,281 +3,191 @@ package catalog
 import (
 	"cmp"
 	"context"
-	"errors"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
 	"time"
 
-	"stagefs/cache"
 	"stagefs/fusefs"
 	"stagefs/internal/fault"
+	"stagefs/internal/lifecycle"
 	"stagefs/internal/source"
 )
 
-// This file is the catalog as the mount sees it.
+// datasetLayout is the daemon's mount: MOUNT/DATASET/VERSION.
+type datasetLayout struct {
+	c *Catalog
 
-func (c *Catalog) capture(id uint32) *capture {
-	value, _ := c.byID.Load(id)
-	v, _ := value.(*capture)
-	return v
+	mu    sync.Mutex // held across nothing else
+	gates map[string]*datasetGate
+}
+
+func (l *datasetLayout) open(context.Context) error { return nil }
+func (l *datasetLayout) checkRefresh() error        { return nil }
+func (l *datasetLayout) filled(*generation)         {}
+func (l *datasetLayout) staged(*generation)         {}
+
+func (l *datasetLayout) start() {
+	l.c.spawn(l.c.ruleLoop)
+	l.c.spawn(l.gateLoop)
+}
+
+func (l *datasetLayout) stateOf(rec *record) lifecycle.State {
+	if rec.Kind == source.Single {
+		return lifecycle.Dormant
+	}
+	return lifecycle.Current
+}
+
+func (l *datasetLayout) pathOf(n source.Name) string {
+	return filepath.Join(l.c.cfg().Mount, n.Dataset, cmp.Or(n.Version, currentLink))
+}
+
+// replace stages a lost generation's version again, if that was done or under way.
+func (l *datasetLayout) replace(lost *generation) {
+	c, rec := l.c, lost.record()
+	wasStaged := !rec.Pending && (rec.Wanted || lost.frozen())
+	if c.retire(lifecycle.Lost, lost) != nil || !wasStaged {
+		return
+	}
+	c.spawn(func(ctx context.Context) {
+		if ch, err := c.choose(ctx, wish{who: rec.StagedBy, purpose: lifecycle.Inspect}, lost.target()); err == nil {
+			c.fillLater(ch.gen, rec.order())
+			ch.release()
+		}
+	})
 }
 
 // Version implements fusefs.Namespace.
-func (c *Catalog) Version(id uint32) fusefs.Version {
-	if v := c.capture(id); v != nil {
-		return v
+func (l *datasetLayout) Version(id uint32) fusefs.Version { return l.c.served(id) }
+
+func (c *Catalog) served(id uint32) fusefs.Version {
+	if g := c.generation(id); g != nil {
+		return g.served
 	}
 	return nil
 }
 
 // Single implements fusefs.Namespace.
-func (c *Catalog) Single() fusefs.Version { return c.theSingle() }
-
-// offers asks all sources at once for what who can see, and returns the errors of those that did not say.
-func (c *Catalog) offers(ctx context.Context, who source.Identity, dataset string, limit time.Duration) (found []target, failures []error) {
-	var mu sync.Mutex
-	var group sync.WaitGroup
-	ctx, enough := context.WithCancel(ctx)
-	defer enough()
-	for _, src := range c.opt.Sources.All() {
-		group.Go(func() {
-			wait := limit
-			if !src.Up() {
-				wait = glanceLimit / 4
-			}
-			ctx, cancel := context.WithTimeout(ctx, wait)
-			defer cancel()
-			names, err := src.Offers(ctx, who, dataset)
-			mu.Lock()
-			defer mu.Unlock()
-			for _, name := range names {
-				found = append(found, target{Name: name, src: src})
-			}
-			if dataset != "" && len(names) > 0 {
-				time.AfterFunc(glanceLimit, enough) // a dataset has one source, so a slow other is not waited for
-			} else if err != nil && !errors.Is(err, context.Canceled) {
-				failures = append(failures, err)
-			}
-		})
-	}
-	group.Wait()
-	slices.SortStableFunc(found, func(a, b target) int { return source.CompareNames(a.Name, b.Name) })
-	return found, failures
-}
-
-// visible returns the local versions of a dataset, or of all, that who may read
-// and knows of: from having been there, or because the source lists them.
-func (c *Catalog) visible(ctx context.Context, who source.Identity, dataset string) []*capture {
-	ctx, cancel := context.WithTimeout(ctx, 2*glanceLimit)
-	defer cancel()
-	versions := c.versionsOf(dataset)
-	offers := sync.OnceValue(func() []target {
-		found, _ := c.offers(ctx, who, dataset, glanceLimit)
-		return found
-	})
-	var group sync.WaitGroup
-	for i, v := range versions {
-		group.Go(func() {
-			known := v.knownTo(who) ||
-				slices.ContainsFunc(offers(), func(t target) bool { return t.Dataset == v.Dataset && (t.Version == "" || t.Name == v.Name) })
-			if !known || v.admit(ctx, who) != nil {
-				versions[i] = nil
-			}
-		})
-	}
-	group.Wait()
-	return slices.DeleteFunc(versions, func(v *capture) bool { return v == nil })
-}
-
-func (c *Catalog) datasets(ctx context.Context, who source.Identity) (names []string, err error) {
-	offers, _ := c.offers(ctx, who, "", askLimit)
-	for _, t := range offers {
-		names = append(names, t.Dataset)
-	}
-	for _, v := range c.visible(ctx, who, "") {
-		names = append(names, v.Dataset)
-	}
-	slices.Sort(names)
-	return slices.Compact(names), ctx.Err()
-}
+func (l *datasetLayout) Single() fusefs.Version { return nil }
 
 // Datasets implements fusefs.Namespace.
-func (c *Catalog) Datasets(ctx context.Context, caller fusefs.Caller) ([]string, error) {
-	return c.datasets(ctx, c.identity(caller, nil))
+func (l *datasetLayout) Datasets(ctx context.Context, caller fusefs.Caller) ([]string, error) {
+	return l.c.datasets(ctx, l.c.authority.Identity(caller))
 }
 
 // errHidden spares the source, and a reader while it is down, the names that tools look for in every parent directory.
 var errHidden = fault.NotFound.Errorf("a name that starts with a dot")
 
 // Dataset implements fusefs.Namespace.
-func (c *Catalog) Dataset(ctx context.Context, caller fusefs.Caller, name string) (bool, error) {
+func (l *datasetLayout) Dataset(ctx context.Context, caller fusefs.Caller, name string) (held bool, err error) {
+	c := l.c
 	if len(c.versionsOf(name)) > 0 {
 		return true, nil
-	} else if strings.HasPrefix(name, ".") {
+	}
+	if strings.HasPrefix(name, ".") {
 		return false, errHidden
 	}
-	who := c.identity(caller, nil)
-	return awaitSource(ctx, c, func(ctx context.Context) (bool, error) {
+	who := c.authority.Identity(caller)
+	return askForReader(ctx, c, func(ctx context.Context) (bool, error) {
 		_, _, err := c.sourceOf(ctx, who, name)
 		return false, err
 	})
 }
 
-// awaitSource is patiently for a reader.
-func awaitSource[T any](ctx context.Context, c *Catalog, question func(context.Context) (T, error)) (T, error) {
-	limit := c.cfg().MissTimeout
-	return patiently(ctx, limit, limit, func(ctx context.Context) (T, error) {
-		value, err := question(ctx)
-		if _, never := errors.AsType[source.NeverSeenError](err); never {
-			err = fault.NotFound.Errorf("%w", err)
-		}
-		return value, err
-	})
-}
-
 // Names implements fusefs.Namespace.
-func (c *Catalog) Names(ctx context.Context, caller fusefs.Caller, dataset string) (names []fusefs.Name, err error) {
-	who := c.identity(caller, nil)
-	offers, _ := c.offers(ctx, who, dataset, askLimit)
-	for _, v := range c.visible(ctx, who, dataset) {
-		offers = append(offers, target{Name: v.Name, src: v.Source})
+func (l *datasetLayout) Names(ctx context.Context, caller fusefs.Caller, dataset string) (names []fusefs.Name, err error) {
+	c, who := l.c, l.c.authority.Identity(caller)
+	offers, failures := c.offers(ctx, who, dataset)
+	local, err := c.visible(ctx, who, dataset, offers)
+	if err := cmp.Or(incomplete(failures), err, ctx.Err()); err != nil {
+		return nil, err
+	}
+	for _, g := range local {
+		offers = append(offers, g.target())
 	}
 	for _, t := range offers {
 		link := source.Latest
 		if !t.src.Versioned() {
 			link = currentLink
 		}
-		if n := (fusefs.Name{Name: t.Version}); t.Version != "" {
-			if v := c.lookup(t.Name); v != nil {
-				n.Version = v
-			}
-			names = append(names, n)
-		}
 		names = append(names, fusefs.Name{Name: link, Link: link})
+		if t.Version == "" {
+			continue
+		}
+		name := fusefs.Name{Name: t.Version}
+		if g := c.current(t.Name); g != nil {
+			name.Version = g.served
+		}
+		names = append(names, name)
 	}
+	// A directory that is called latest comes before the link of that name, and so is the one that stays.
 	slices.SortFunc(names, func(a, b fusefs.Name) int {
 		return cmp.Or(source.CompareVersions(a.Name, b.Name), strings.Compare(a.Link, b.Link))
 	})
-	return slices.CompactFunc(names, func(a, b fusefs.Name) bool { return a.Name == b.Name }), ctx.Err()
+	return slices.CompactFunc(names, func(a, b fusefs.Name) bool { return a.Name == b.Name }), nil
 }
 
 // Find implements fusefs.Namespace. It starts a generation for a version that has none.
-func (c *Catalog) Find(ctx context.Context, caller fusefs.Caller, dataset, name string) (fusefs.Name, error) {
-	wanted := source.Name{Dataset: dataset, Version: name}
-	if v := c.lookup(wanted); v != nil {
-		return fusefs.Name{Version: v}, nil
-	} else if strings.HasPrefix(name, ".") {
+func (l *datasetLayout) Find(ctx context.Context, caller fusefs.Caller, dataset, name string) (fusefs.Name, error) {
+	c, wanted := l.c, source.Name{Dataset: dataset, Version: name}
+	if g := c.current(wanted); g != nil {
+		return fusefs.Name{Version: g.served}, nil
+	}
+	if strings.HasPrefix(name, ".") {
 		return fusefs.Name{}, errHidden
 	}
-	c.mu.Lock()
-	latest := c.latest[dataset]
-	c.mu.Unlock()
-	if name == source.Latest && time.Since(latest.at) < latestFor && latest.version != source.Latest {
+	latest := c.lastLatest(dataset)
+	if name == source.Latest && c.since(latest.at) < latestFor && latest.version != source.Latest {
 		return fusefs.Name{Link: latest.version}, nil
 	}
-	who := c.identity(caller, nil)
-	return awaitSource(ctx, c, func(ctx context.Context) (found fusefs.Name, err error) {
-		t := target{Name: wanted}
-		if t.src, t.path, err = c.sourceOf(ctx, who, dataset); err == nil {
-			err = c.pickVersion(ctx, who, &t)
-		}
+	who := c.authority.Identity(caller)
+	return askForReader(ctx, c, func(ctx context.Context) (fusefs.Name, error) {
+		t, err := l.resolve(ctx, who, reference{Name: wanted})
 		if err != nil || t.Version != name && t.Version != "" {
 			return fusefs.Name{Link: t.Version}, err
 		}
-		v, err := c.ensure(ctx, who, t)
-		if err != nil {
-			return found, err
-		} else if t.Version != "" {
-			return fusefs.Name{Version: v}, nil
+		g, err := c.lookAt(ctx, who, t)
+		switch {
+		case err != nil:
+			return fusefs.Name{}, err
+		case t.Version != "":
+			return fusefs.Name{Version: g.served}, nil
 		}
-		for _, other := range c.versionsOf(dataset) {
-			if other.Gen.Summary() != nil || other.Listed() && !other.staging() {
-				v = other // a newer generation takes the link once it has been staged
-			}
-		}
-		return fusefs.Name{Link: v.Name.Version}, nil
+		return fusefs.Name{Link: c.newestStaged(g).name.Version}, nil
 	})
 }
 
-func (v *capture) Generation() *cache.Generation                 { return v.Gen }
-func (v *capture) Traffic() *fusefs.Traffic                      { return &v.tally.Traffic }
-func (v *capture) Knows(uid uint32) bool                         { return v.gate.Knows(uid) }
-func (v *capture) Ask(ctx context.Context, caller fusefs.Caller) { v.gate.Ask(ctx, caller) }
-func (v *capture) Grants() []fusefs.Grant                        { return v.gate.Grants() }
-
-// Touch writes only when the coarse clock has moved, so readers on many cores do not contend.
-func (v *capture) Touch() {
-	if now := v.c.clock.Load(); v.lastRead.Load() != now {
-		v.lastRead.Store(now)
-		v.lastUsed.Store(max(time.Now().UnixNano(), now))
+// lookAt returns the generation that a target means, starting one if there is none. That costs no sync, and the sweeps take it back.
+func (c *Catalog) lookAt(ctx context.Context, who source.Identity, t target) (*generation, error) {
+	if g := c.local(t); g != nil {
+		return g, nil
 	}
-}
-
-// missed ends a reader's miss. A version that its source no longer has loses its
-// path, so that the kernel's next lookup finds what is there now.
-func (v *capture) missed(err error) error {
-	if errors.Is(err, source.ErrReplaced) && v.Gen.Summary() == nil && v.c.opt.Single == nil {
-		v.c.retire(v)
+	place, err := t.locate(ctx, who)
+	if err != nil {
+		return nil, err
 	}
-	return err
-}
-
-// unpacked waits until an archive has been read to its end, since a later member may replace any earlier one.
-func (v *capture) unpacked(ctx context.Context, who source.Identity) error {
-	root, err := v.Gen.Node(cache.Root)
-	if err != nil || root.Listed {
-		return err
+	if t.Version == "" {
+		place.Version = c.nameForLooking(t.Dataset)
 	}
-	v.c.mu.Lock()
-	failure, paused := v.failure, time.Now().Before(v.notBefore)
-	v.c.mu.Unlock()
-	// An archive that is no good is not read again for each lookup, unless it is another by now.
-	if paused && fault.Of(failure) == fault.Other {
-		changed, err := v.Changed(ctx, who, source.Demand)
-		if changed {
-			return v.missed(fault.Differs.Errorf("%s %w", v, source.ErrReplaced))
-		}
-		return cmp.Or(err, failure)
+	// A lookup holds a lock that the sweep needs, so it cannot wait for that. It can give it time.
+	if c.disposable.Load() > 2*maxLookedAt {
+		sleep(ctx, 20*time.Millisecond)
 	}
-	err = v.fill(ctx, order{who: who, why: "read through the mount", job: true, polite: true, listing: true})
-	if root, _ = v.Gen.Node(cache.Root); root.Listed {
-		return nil
-	}
-	return v.missed(err)
-}
-
-func (v *capture) Stall() (end func()) { return v.Source.Stall() }
-
-func (v *capture) Lookup(ctx context.Context, caller fusefs.Caller, dir uint64, name string) (cache.Node, error) {
-	who := v.c.identity(caller, v.gate)
-	if v.IsArchive() {
-		if err := v.unpacked(ctx, who); err != nil {
-			return cache.Node{}, err
-		}
-		return v.Gen.Lookup(dir, name)
-	}
-	n, err := v.Version.Lookup(ctx, who, dir, name)
-	return n, v.missed(err)
-}
-
-func (v *capture) List(ctx context.Context, caller fusefs.Caller, dir uint64) error {
-	who := v.c.identity(caller, v.gate)
-	if v.IsArchive() {
-		return v.unpacked(ctx, who)
-	}
-	return v.missed(v.Version.List(ctx, who, dir))
-}
-
-func (v *capture) Open(ctx context.Context, caller fusefs.Caller, n *cache.Node) error {
-	return v.missed(v.Check(ctx, v.c.identity(caller, v.gate), n))
-}
-
-func (v *capture) Read(ctx context.Context, caller fusefs.Caller, n *cache.Node, piece int64, dst []byte, off int) error {
-	who := v.c.identity(caller, v.gate)
-	err := v.Version.Read(ctx, who, n, piece, dst, off)
+	g, err := c.ensure(t, place)
 	if err == nil {
-		v.warmUp(who, n)
+		g.release()
 	}
-	return v.missed(err)
+	return g, err
+}
+
+// newestStaged returns the generation that the link "current" leads to: a newer one takes it once it has been staged.
+func (c *Catalog) newestStaged(newest *generation) *generation {
+	for _, g := range slices.Backward(c.versionsOf(newest.name.Dataset)) {
+		if g.frozen() || g.fetcher.Listed() && !g.staging() {
+			return g
+		}
+	}
+	return newest
 }

@@ -3,10 +3,10 @@ package catalog
 import (
 	"context"
 	"encoding/json"
-	"errors"
-	"time"
+	"maps"
 
 	"stagefs/internal/api"
+	"stagefs/internal/lifecycle"
 	"stagefs/internal/source"
 	"stagefs/internal/text"
 )
@@ -21,50 +21,59 @@ type pin struct {
 	Who     source.Identity `json:"who"`
 }
 
-// loadHolds reads the leases and pins. One that is damaged is reported, and left where it is.
-func (c *Catalog) loadHolds() error {
-	leases, err := c.store.Notes(leasePrefix)
-	pins, failed := c.store.Notes(pinPrefix)
-	if err = errors.Join(err, failed); err != nil {
+// loadPins reads the pins. One that is damaged is reported, and left where it is.
+func (c *Catalog) loadPins() error {
+	files, err := c.store.Notes(pinPrefix)
+	if err != nil {
 		return err
 	}
-	for i, name := range append(leases, pins...) {
-		var l lease
+	for _, file := range files {
 		var p pin
-		data, err := c.store.Note(name)
+		data, err := c.store.Note(file)
 		if err == nil {
-			err = errors.Join(json.Unmarshal(data, &l), json.Unmarshal(data, &p))
-		}
-		if err := checkFormat(l.Format, name); err != nil {
-			return err
+			err = json.Unmarshal(data, &p)
 		}
 		switch {
+		case p.Format > recordFormat:
+			return newerFormat(file, p.Format)
 		case err != nil:
-			c.log.Error("ignoring a damaged lease or pin", "file", name, "error", err)
-		case i < len(leases):
-			c.leases[l.leaseKey] = &l
+			c.log.Error("ignoring a damaged pin", "file", file, "error", err)
 		default:
-			c.pins[source.Name{Dataset: string(p.Dataset), Version: string(p.Version)}] = p.Who
+			c.setPin(source.Name{Dataset: string(p.Dataset), Version: string(p.Version)}, &p.Who)
 		}
 	}
 	return nil
 }
 
-// standsFor reports whether a name without a version means v: it is the newest
-// generation of unversioned data, or the newest that is complete. The caller holds mu.
-func (c *Catalog) standsFor(v *capture) bool {
-	for name, other := range c.current {
-		if name.Dataset == v.Dataset && other.Gen.Summary() != nil && source.CompareVersions(name.Version, v.Name.Version) > 0 {
-			return false
-		}
+// setPin pins a name, to be staged as who, or with nil unpins it.
+func (c *Catalog) setPin(name source.Name, who *source.Identity) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.table.SetPin(lifecycle.Name(name), who != nil)
+	if who != nil {
+		c.pins[name] = *who
+	} else {
+		delete(c.pins, name)
 	}
-	return !v.Source.Versioned()
 }
 
-func (c *Catalog) pinnedLocked(v *capture) bool {
-	_, named := c.pins[v.Name]
-	_, whole := c.pins[source.Name{Dataset: v.Dataset}]
-	return named || whole && c.standsFor(v)
+// storePin is setPin, once the change is durable.
+func (c *Catalog) storePin(name source.Name, who *source.Identity) (err error) {
+	c.noting.Lock()
+	defer c.noting.Unlock()
+	file := noteName(pinPrefix, name.Dataset, name.Version)
+	if who == nil {
+		err = c.store.DeleteNote(file)
+	} else {
+		var data []byte
+		if data, err = json.Marshal(pin{recordFormat, text.Raw(name.Dataset), text.Raw(name.Version), *who}); err == nil {
+			err = c.store.SaveNote(file, data)
+		}
+	}
+	if err == nil {
+		c.setPin(name, who)
+	}
+	return err
 }
 
 // Pin keeps a version from eviction, and has it staged if it is not.
@@ -76,30 +85,29 @@ func (c *Catalog) Pin(ctx context.Context, caller Caller, req api.RefRequest) (a
 	if err != nil {
 		return api.Status{}, err
 	}
-	v, err := c.acquire(ctx, who, t)
+	ch, err := c.take(ctx, wish{who: who, purpose: lifecycle.Stage}, t)
 	if err != nil {
 		return api.Status{}, err
 	}
-	defer v.unhold()
+	defer ch.release()
+	g := ch.gen
 	if t.fingerprint != "" {
-		t.Name = v.Name
+		t.Name = g.name
 	}
-	data, err := json.Marshal(pin{recordFormat, text.Raw(t.Dataset), text.Raw(t.Version), who})
-	c.saving.Lock()
-	defer c.saving.Unlock()
-	if err == nil {
-		err = c.store.SaveNote(noteName(pinPrefix, t.Dataset, t.Version), data)
-	}
-	if err != nil {
+	if err := c.storePin(t.Name, &who); err != nil {
 		return api.Status{}, err
 	}
-	c.mu.Lock()
-	c.pins[t.Name] = who
-	c.mu.Unlock()
-	if !v.Gen.Ready() {
-		v.start(order{who: who, why: "pinned", job: true})
+	g.markWanted()
+	ready := g.data.Ready()
+	if !ready {
+		c.fillAfter(ch, order{who: who, why: "pinned", job: true})
 	}
-	return v.status(who), nil
+	s := g.status(who, withLeases)
+	s.Warnings = append(raw(ch.warnings), s.Warnings...)
+	if !ready && s.State != api.Ready {
+		s.State, s.Error = api.Staging, nil
+	}
+	return s, nil
 }
 
 // Unpin lets a version be evicted again. One that is not pinned is no error.
@@ -111,49 +119,53 @@ func (c *Catalog) Unpin(ctx context.Context, caller Caller, req api.RefRequest) 
 	if err != nil {
 		return api.Status{}, err
 	}
-	v, names := c.local(t), []source.Name{t.Name}
-	c.saving.Lock()
-	defer c.saving.Unlock()
+	g, names := c.local(t), []source.Name{t.Name}
+	if t.fingerprint != "" {
+		if g, _, err = c.find(ctx, who, t); err != nil {
+			return api.Status{}, err
+		} else if g == nil {
+			return c.describeAbsent(ctx, who, t)
+		}
+		defer g.release()
+		names = []source.Name{g.name}
+	}
 	c.mu.Lock()
-	if v != nil && c.standsFor(v) {
-		names = []source.Name{v.Name, {Dataset: v.Dataset}}
+	if g != nil && c.table.StandsForDataset(g.id) {
+		names = []source.Name{g.name, {Dataset: t.Dataset}}
 	}
 	c.mu.Unlock()
 	for _, name := range names {
-		if err := c.store.DeleteNote(noteName(pinPrefix, name.Dataset, name.Version)); err != nil {
+		if err := c.storePin(name, nil); err != nil {
 			return api.Status{}, err
 		}
-		c.mu.Lock()
-		delete(c.pins, name)
-		c.mu.Unlock()
 	}
 	return c.describe(ctx, who, t)
 }
 
-// restorePins stages pinned versions that have no generation, as after the loss of an unfinished one.
-func (c *Catalog) restorePins() {
+// restorePins stages pinned versions that are not ready, as after the loss of an unfinished one.
+func (c *Catalog) restorePins(ctx context.Context) {
 	c.mu.Lock()
-	pins := make(map[source.Name]source.Identity, len(c.pins))
-	for name, who := range c.pins {
-		pins[name] = who
-	}
+	pins := maps.Clone(c.pins)
 	c.mu.Unlock()
 	for name, who := range pins {
-		t := target{Name: name}
-		v := c.local(t)
-		if v == nil {
-			ctx, cancel := context.WithTimeout(c.ctx, askLimit)
-			var err error
-			if t.src, t.path, err = c.sourceOf(ctx, who, name.Dataset); err == nil {
-				v, err = c.ensure(ctx, who, t)
-			}
-			if cancel(); err != nil {
-				c.log.Warn("cannot stage a pinned version", "version", refOf(name), "error", err)
-				continue
-			}
-		}
-		if !v.Gen.Ready() && v.due(time.Now()) {
-			v.start(order{who: who, why: "pinned"})
+		g, err := c.pinnedGeneration(ctx, who, name)
+		if err != nil {
+			c.log.Warn("cannot stage a pinned version", "version", refOf(name), "error", err)
+		} else if !g.data.Ready() && g.due() {
+			c.fillLater(g, order{who: who, why: "pinned"})
 		}
 	}
+}
+
+func (c *Catalog) pinnedGeneration(ctx context.Context, who source.Identity, name source.Name) (g *generation, err error) {
+	t := target{Name: name}
+	if g = c.local(t); g != nil {
+		return g, nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, askLimit)
+	defer cancel()
+	if t.src, t.path, err = c.sourceOf(ctx, who, name.Dataset); err != nil {
+		return nil, err
+	}
+	return c.lookAt(ctx, who, t)
 }

@@ -10,6 +10,7 @@ import (
 
 	"stagefs/internal/api"
 	"stagefs/internal/fault"
+	"stagefs/internal/lifecycle"
 	"stagefs/internal/publish"
 	"stagefs/internal/source"
 	"stagefs/internal/text"
@@ -26,115 +27,142 @@ func (c *Catalog) Publish(ctx context.Context, caller Caller, req api.PublishReq
 	if !filepath.IsAbs(to) {
 		return result, fault.Usage.Errorf("the source of %s names no published directory; set `published` in its config, or give --to", refOf(t.Name))
 	}
-	q, it := &request{c: c, who: who}, &item{target: t}
-	q.Refresh = t.Version == ""
-	defer it.release()
-	if err := q.prepare(ctx, it); err != nil {
-		return result, err
+	w := wish{who: who, purpose: lifecycle.Stage}
+	if t.kind() == lifecycle.Present && t.fingerprint == "" {
+		w.freshness = lifecycle.Fresh
 	}
-	v, dir := it.v, publish.Dir(to, t.Name, t.src.Versioned())
-	if v.IsArchive() {
-		return result, fault.Usage.Errorf("%s is an archive, which nodes read in sequence already; it needs no publishing", text.Printable(v.origin))
-	}
-	if err = v.outside(ctx, who, dir); err == nil {
-		err = v.stageAsNow(ctx, who, progress)
-	}
-	if err == nil {
-		err = v.requireAll(ctx, who, true)
-	}
+	ch, err := c.take(ctx, w, t)
 	if err != nil {
 		return result, err
 	}
-	type outcome struct {
-		publish.Result
-		err error
+	defer ch.release()
+	g, dir := ch.gen, publish.Dir(to, t.Name, t.src.Versioned())
+	if err := g.checkPublishable(ctx, ch, who, dir); err != nil {
+		return result, err
 	}
-	done := make(chan outcome, 1)
-	go func() { // left behind if the NAS hangs
-		r, err := publish.Write(ctx, who, v.Gen, v.Tree(), v.origin, dir, req.Data)
-		done <- outcome{r, err}
-	}()
-	var o outcome
-	select {
-	case o = <-done:
-	case <-ctx.Done():
-		return result, ctx.Err()
+	if err := g.stageAsNow(ctx, who, w.freshness == lifecycle.Fresh, progress); err != nil {
+		return result, err
 	}
-	sum := v.Gen.Summary()
+	if err := cmp.Or(g.checkContent(t.fingerprint, ""), g.guard.RequireAll(ctx, who, true)); err != nil {
+		return result, err
+	}
+	written, err := g.writePublication(ctx, who, dir, req.Data)
+	sum := g.data.Summary()
 	result = api.Published{
-		Dataset: text.Raw(v.Dataset), Version: text.Raw(v.Name.Version), Path: text.Raw(dir), Digest: sum.Digest(),
-		Files: sum.Files, Bytes: sum.Bytes, Packs: o.Packs, Mode: fmt.Sprintf("%04o", uint32(o.Mode)),
+		Dataset: text.Raw(g.name.Dataset), Version: text.Raw(g.name.Version), Path: text.Raw(dir), Digest: sum.Digest(),
+		Files: sum.Files, Bytes: sum.Bytes, Packs: written.Packs, Mode: fmt.Sprintf("%04o", uint32(written.Mode)),
 	}
-	if o.Distrust != nil {
-		q.warn("nodes will ignore this publication: %v", o.Distrust)
+	if written.Distrust != nil {
+		ch.warnings = append(ch.warnings, fmt.Sprintf("nodes will ignore this publication: %v", written.Distrust))
 	} else if to != configured {
-		q.warn("nodes find it once their source has published = %q", to)
+		ch.warnings = append(ch.warnings, fmt.Sprintf("nodes find it once their source has published = %q", to))
 	}
-	result.Warnings = q.warnings
-	return result, o.err
+	result.Warnings = raw(ch.warnings)
+	return result, err
 }
 
-// outside returns nil if dir, which need not exist, lies neither in the version nor in the daemon's own directories.
-func (v *capture) outside(ctx context.Context, who source.Identity, dir string) error {
-	forbidden := append([]string{v.origin, v.Real}, v.c.opt.Sources.Avoid...)
-	for at, rest := dir, ""; ; at, rest = filepath.Dir(at), filepath.Join(filepath.Base(at), rest) {
-		resolved, err := ask(ctx, v.c, func(ctx context.Context) (string, error) { return v.Source.Canonical(ctx, who, at) })
-		if fault.Of(err) == fault.NotFound && !errors.Is(err, source.ErrOwnDirectory) {
-			continue
-		}
-		if errors.Is(err, source.ErrOwnDirectory) || err == nil && slices.ContainsFunc(forbidden, func(other string) bool {
-			_, inside := source.Below(other, filepath.Join(resolved, rest))
-			_, around := source.Below(filepath.Join(resolved, rest), other)
-			return inside || around
-		}) {
-			return fault.Usage.Errorf("%s lies in the version itself, or in the daemon's mount or cache; publish somewhere else", text.Printable(dir))
-		}
-		return err
+func (g *generation) checkPublishable(ctx context.Context, ch *choice, who source.Identity, dir string) error {
+	switch {
+	case g.fetcher.IsArchive():
+		return fault.Usage.Errorf("%s is an archive, which nodes read in sequence already; it needs no publishing", text.Printable(g.origin))
+	case ch.keptForLease != nil:
+		return ch.keptForLease
 	}
+	return g.checkOutside(ctx, who, dir)
+}
+
+// writePublication leaves the work behind if the NAS hangs.
+func (g *generation) writePublication(ctx context.Context, who source.Identity, dir string, withData bool) (publish.Result, error) {
+	type outcome struct {
+		result publish.Result
+		err    error
+	}
+	done := make(chan outcome, 1)
+	go func() {
+		result, err := publish.Write(ctx, who, g.data, g.fetcher.Tree(), g.origin, dir, withData)
+		done <- outcome{result, err}
+	}()
+	select {
+	case o := <-done:
+		return o.result, o.err
+	case <-ctx.Done():
+		return publish.Result{}, ctx.Err()
+	}
+}
+
+// checkOutside returns nil if dir, which need not exist, lies neither in the version nor in the daemon's own directories.
+func (g *generation) checkOutside(ctx context.Context, who source.Identity, dir string) error {
+	resolved, err := g.canonical(ctx, who, dir)
+	overlaps := func(other string) bool {
+		_, inside := source.Below(other, resolved)
+		_, around := source.Below(resolved, other)
+		return inside || around
+	}
+	forbidden := append([]string{g.origin, g.fetcher.Real}, g.c.opt.Sources.Avoid...)
+	if errors.Is(err, source.ErrOwnDirectory) || err == nil && slices.ContainsFunc(forbidden, overlaps) {
+		return fault.Usage.Errorf("%s lies in the version itself, or in the daemon's mount or cache; publish somewhere else", text.Printable(dir))
+	}
+	return err
+}
+
+// canonical resolves the links in as much of a path as exists.
+func (g *generation) canonical(ctx context.Context, who source.Identity, path string) (string, error) {
+	resolved, err := ask(ctx, g.c, func(ctx context.Context) (string, error) { return g.source.Canonical(ctx, who, path) })
+	if fault.Of(err) != fault.NotFound || errors.Is(err, source.ErrOwnDirectory) {
+		return resolved, err
+	}
+	resolved, err = g.canonical(ctx, who, filepath.Dir(path))
+	return filepath.Join(resolved, filepath.Base(path)), err
 }
 
 // stageAsNow makes the version ready, and makes sure that its source has not changed since.
-func (v *capture) stageAsNow(ctx context.Context, who source.Identity, progress func([]api.Status)) error {
-	trusted := v.Gen.Summary() != nil && v.Source.Versioned()
-	o := order{who: who, why: fmt.Sprintf("published by user %d", who.UID), job: true, walk: true}
-	o.within = func() error {
-		progress([]api.Status{v.status(who)})
-		return nil
-	}
-	if err := v.fill(ctx, o); err != nil || !trusted {
+func (g *generation) stageAsNow(ctx context.Context, who source.Identity, justCompared bool, progress func([]api.Status)) error {
+	stagedEarlier := g.frozen() && !justCompared
+	err := g.c.fill(ctx, nil, &task{
+		g:     g,
+		order: order{who: who, why: fmt.Sprintf("published by user %d", who.UID), job: true, walk: true},
+		watch: func() error {
+			progress([]api.Status{g.status(who, withoutLeases)})
+			return nil
+		},
+		beforeEvicting: func() error { return g.guard.RequireAll(ctx, who, true) },
+	})
+	if err != nil || !stagedEarlier && !g.data.Withheld() {
 		return err
 	}
-	ctx, cancel := v.whileAnswering(ctx, v.c.cfg().MissTimeout)
+	ctx, cancel := g.whileAnswering(ctx, g.c.cfg().MissTimeout)
 	defer cancel()
-	changed, err := v.Changed(ctx, who, source.Job)
+	changed, err := g.fetcher.Changed(ctx, who, source.Job)
 	if changed {
-		return fault.Differs.Errorf("%s has changed since it was staged; run `stagefs stage --refresh %s` first", text.Printable(v.origin), v)
+		return &MismatchError{fmt.Sprintf("%s has changed since it was staged; run `stagefs stage --refresh %s` first", text.Printable(g.origin), g)}
 	}
 	return cause(ctx, err)
 }
 
-func (v *capture) staleNote() string {
-	if !v.Source.Versioned() {
-		return noteName("stale-", v.Dataset)
+// staleness implements stager.Staleness with a note for each version.
+type staleness struct{ g *generation }
+
+func (s staleness) note() string {
+	if !s.g.source.Versioned() {
+		return noteName("stale-", s.g.name.Dataset)
 	}
-	return noteName("stale-", v.Dataset, v.Name.Version)
+	return noteName("stale-", s.g.name.Dataset, s.g.name.Version)
 }
 
-// IsStale implements stager.Staleness.
-func (v *capture) IsStale(stamp string) bool {
-	noted, _ := v.c.store.Note(v.staleNote())
+func (s staleness) IsStale(stamp string) bool {
+	noted, _ := s.g.c.store.Note(s.note())
 	return string(noted) == stamp
 }
 
-// SetStale implements stager.Staleness.
-func (v *capture) SetStale(stamp string) {
-	v.c.saving.Lock()
-	defer v.c.saving.Unlock()
-	if v.IsStale(stamp) {
+func (s staleness) SetStale(stamp string) {
+	c := s.g.c
+	c.noting.Lock()
+	defer c.noting.Unlock()
+	if s.IsStale(stamp) {
 		return
 	}
-	v.c.log.Warn("a publication is stale, and other nodes may not notice; publish the version again", "version", v.String())
-	if err := v.c.store.SaveNote(v.staleNote(), []byte(stamp)); err != nil {
-		v.c.log.Warn("cannot record that a publication is stale", "error", err)
+	c.log.Warn("a publication is stale, and other nodes may not notice; publish the version again", "version", s.g.String())
+	if err := c.store.SaveNote(s.note(), []byte(stamp)); err != nil {
+		c.log.Warn("cannot record that a publication is stale", "error", err)
 	}
 }

@@ -1,27 +1,21 @@
 package catalog
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"slices"
 	"time"
 
 	"stagefs/cache"
 	"stagefs/internal/config"
+	"stagefs/internal/lifecycle"
+	"stagefs/internal/manifest"
 	"stagefs/internal/source"
 	"stagefs/internal/text"
 )
-
-// keptLocked returns the rule that keeps a version, or "". The caller holds mu.
-func (c *Catalog) keptLocked(v *capture) string {
-	if rule := c.kept[source.Name{Dataset: v.Dataset}]; rule != "" && c.standsFor(v) {
-		return rule
-	}
-	return c.kept[v.Name]
-}
 
 // sighting is a new version's listing, and since when it has been so.
 type sighting struct {
@@ -32,55 +26,70 @@ type sighting struct {
 // poll is one pass over the rules.
 type poll struct {
 	c          *Catalog
-	kept       map[source.Name]string
+	kept       map[lifecycle.Name]string
 	seen, last map[source.Name]sighting
 }
 
 // ruleLoop polls the sources at uneven times, so that a fleet's nodes do not come together.
-func (c *Catalog) ruleLoop() {
+func (c *Catalog) ruleLoop(ctx context.Context) {
 	var seen map[source.Name]sighting
 	wait := rand.N(min(c.cfg().PollInterval, 30*time.Second)/10 + 1)
-	for c.opt.Single == nil {
+	for {
 		select {
-		case <-c.ctx.Done():
+		case <-ctx.Done():
 			return
 		case <-c.reload:
 		case <-time.After(wait):
 		}
-		c.restorePins()
-		cfg := c.cfg()
-		p := poll{c: c, kept: map[source.Name]string{}, seen: map[source.Name]sighting{}, last: seen}
-		for _, rule := range cfg.Rules {
-			if err := p.apply(c.ctx, rule); err != nil && c.ctx.Err() == nil {
-				c.opt.Failed(err)
-				c.log.Warn("cannot apply a rule; what it kept stays", "dataset", rule.Dataset, "error", err)
-				p.keepAsBefore(rule.Dataset)
-			}
-		}
-		c.mu.Lock()
-		c.kept = p.kept
-		c.mu.Unlock()
-		if seen, wait = p.seen, cfg.PollInterval; len(seen) > 0 {
-			wait = min(wait, max(cfg.SettleTime, 100*time.Millisecond))
+		c.restorePins(ctx)
+		seen = c.poll(ctx, seen)
+		wait = c.cfg().PollInterval
+		if len(seen) > 0 {
+			wait = min(wait, max(c.cfg().SettleTime, 100*time.Millisecond))
 		}
 		wait = wait*3/4 + rand.N(wait/2+1)
 	}
 }
 
+// poll applies each rule, and returns the versions that are still being written.
+func (c *Catalog) poll(ctx context.Context, last map[source.Name]sighting) map[source.Name]sighting {
+	p := poll{c: c, kept: map[lifecycle.Name]string{}, seen: map[source.Name]sighting{}, last: last}
+	for _, rule := range c.cfg().Rules {
+		if err := p.apply(ctx, rule); err != nil && ctx.Err() == nil {
+			c.opt.Failed(Classify(err))
+			c.log.Warn("cannot apply a rule; what it kept stays", "dataset", rule.Dataset, "error", err)
+			p.keepAsBefore(rule.Dataset)
+		}
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.table.SetRules(p.kept)
+	return p.seen
+}
+
 func (p *poll) keepAsBefore(dataset string) {
 	p.c.mu.Lock()
 	defer p.c.mu.Unlock()
-	for name, rule := range p.c.kept {
+	for name, rule := range p.c.table.Rules() {
 		if name.Dataset == dataset {
 			p.kept[name] = rule
 		}
 	}
 }
 
-// apply keeps the versions that a rule names, or the newest that have stopped changing.
+// keepNow protects a name at once, and not only from the end of the poll.
+func (p *poll) keepNow(name source.Name, rule string) {
+	p.kept[lifecycle.Name(name)] = rule
+	p.c.mu.Lock()
+	defer p.c.mu.Unlock()
+	rules := maps.Clone(p.c.table.Rules())
+	rules[lifecycle.Name(name)] = rule
+	p.c.table.SetRules(rules)
+}
+
 func (p *poll) apply(ctx context.Context, rule config.Rule) (err error) {
-	c, who := p.c, source.Self()
-	if rule.User != "" && c.shared {
+	who := source.Self()
+	if rule.User != "" && p.c.shared {
 		if who, err = source.UserIdentity(ctx, rule.User); err != nil {
 			return err
 		}
@@ -90,100 +99,109 @@ func (p *poll) apply(ctx context.Context, rule config.Rule) (err error) {
 		why = "rule: named versions of " + text.Printable(rule.Dataset)
 	}
 	for _, version := range rule.Versions {
-		t, failed := c.resolve(ctx, who, text.Raw(rule.Dataset+"@"+version))
+		t, failed := p.c.resolve(ctx, who, text.Raw(rule.Dataset+"@"+version))
 		if failed == nil {
 			_, failed = p.keep(ctx, who, t, why)
 		}
 		err = errors.Join(err, failed)
 	}
-	if rule.Newest == 0 {
-		return err
+	if rule.Newest > 0 {
+		err = errors.Join(err, p.keepNewest(ctx, who, rule, why))
 	}
-	t, failed := c.resolve(ctx, who, text.Raw(rule.Dataset))
+	return err
+}
+
+// keepNewest keeps the newest versions of a dataset that have stopped changing.
+func (p *poll) keepNewest(ctx context.Context, who source.Identity, rule config.Rule, why string) error {
+	t, err := p.c.resolve(ctx, who, text.Raw(rule.Dataset))
 	names := []source.Name{t.Name}
-	if failed == nil && t.src.Versioned() {
-		names, failed = ask(ctx, c, func(ctx context.Context) ([]source.Name, error) { return t.src.Offers(ctx, who, t.Dataset) })
+	if err == nil && t.src.Versioned() {
+		names, err = ask(ctx, p.c, func(ctx context.Context) ([]source.Name, error) { return t.src.Offers(ctx, who, t.Dataset) })
 	}
 	left := rule.Newest
 	for _, t.Name = range slices.Backward(names) {
-		if failed != nil || left == 0 {
+		if err != nil || left == 0 {
 			break
 		}
 		var kept bool
-		if kept, failed = p.keep(ctx, who, t, why); kept {
+		if kept, err = p.keep(ctx, who, t, why); kept {
 			left--
 		}
 	}
-	return errors.Join(err, failed)
+	return err
 }
 
-// keep has a version staged if it has stopped changing, and reports whether it has.
+// keep has a version staged if it has stopped changing, and reports whether the rule keeps it.
 func (p *poll) keep(ctx context.Context, who source.Identity, t target, why string) (bool, error) {
-	q, it := &request{c: p.c, who: who, resolving: true}, &item{target: t}
-	err := q.prepare(ctx, it)
-	// A version that is a link may lead elsewhere by now. It keeps its data until the new data is staged.
-	v, relinked, settled := cmp.Or(it.next, it.v), it.next != nil, false
-	if err == nil && (!relinked || q.alone(it.v) == nil) {
-		settled, err = p.settled(ctx, who, &item{target: it.target, v: v})
-	}
-	if it.release(); err != nil || !settled && t.Version != "" && !relinked {
+	ch, err := p.c.take(ctx, wish{who: who, purpose: lifecycle.Keep}, t)
+	if err != nil {
 		return false, err
 	}
-	p.kept[t.Name] = why
-	p.c.mu.Lock()
-	p.c.kept[t.Name] = why
-	p.c.mu.Unlock()
-	if settled && !v.Gen.Ready() && v.due(time.Now()) {
-		if o := (order{who: who, why: why}); relinked {
-			p.c.finishRefresh(v, o)
-		} else {
-			v.start(o)
-		}
+	g := ch.gen
+	settled, err := p.settled(ctx, who, ch)
+	ch.releaseBase() // which has its path still, or is an earlier generation with a path of its own
+	g.release()
+	// A link that leads elsewhere, and unversioned data, keep their earlier data until the new is staged.
+	hasEarlierData := ch.timing == lifecycle.OnceStaged || t.Version == ""
+	if err != nil || !settled && !hasEarlierData {
+		return false, err
+	}
+	p.keepNow(t.Name, why)
+	if settled && !g.data.Ready() && g.due() {
+		p.c.fillLater(g, order{who: who, why: why})
 	}
 	return true, nil
 }
 
 // settled reports whether nothing in a version has changed for the settle time:
 // by its files' change times, or, should the NAS's clock be ahead, by watching it.
-func (p *poll) settled(ctx context.Context, who source.Identity, it *item) (bool, error) {
-	v, quiet := it.v, p.c.cfg().SettleTime
-	if v.Gen.Summary() != nil || v.record().Why != "" {
+func (p *poll) settled(ctx context.Context, who source.Identity, ch *choice) (bool, error) {
+	g, quiet := ch.gen, p.c.cfg().SettleTime
+	if rec := g.record(); g.frozen() || rec.Why != "" && !rec.LookedAt {
 		return true, nil
 	}
-	newest, now := v.Root.Ctime, sighting{since: time.Now()}
-	if v.IsArchive() {
-		place, err := ask(ctx, p.c, func(ctx context.Context) (source.Place, error) { return it.locate(ctx, who) })
-		if now.fingerprint = string(place.Attr.Append(nil)); err != nil {
-			return false, err
-		} else if !place.Attr.Same(&v.Root) {
-			p.c.retire(v)
-			p.seen[v.Name] = now
-			return false, nil
-		}
-	} else {
-		err := v.missed(v.fill(ctx, order{who: who, listing: true}))
-		if err == nil {
-			err = v.Gen.Walk(func(_ string, _ uint64, e *cache.Entry) error {
-				if at := e.Node.Ctime; at.Sec > newest.Sec || at.Sec == newest.Sec && at.Nsec > newest.Nsec {
-					newest = at
-				}
-				return nil
-			})
-		}
-		if err == nil {
-			now.fingerprint, err = v.Fingerprint()
-		}
-		if err != nil {
-			return false, err
-		}
+	// Quiet is measured up to the start of the listing, which says nothing of the time after it.
+	began := p.c.now()
+	fingerprint, lastChange, err := g.survey(ctx, who)
+	if err != nil {
+		return false, err
 	}
-	last, watched := p.last[v.Name]
-	if watched && last.fingerprint == now.fingerprint {
-		now.since = last.since
+	now := sighting{fingerprint, p.c.now()}
+	last, watched := p.last[g.name]
+	if watched && last.fingerprint == fingerprint {
+		now = last
 	}
-	if time.Since(now.since) >= quiet && (watched || quiet == 0) || !watched && time.Since(time.Unix(newest.Sec, int64(newest.Nsec))) >= quiet {
+	quietWhileWatched := watched && began.Sub(now.since) >= quiet
+	quietByItsTimes := !watched && began.Sub(lastChange) >= quiet
+	if quiet == 0 || quietWhileWatched || quietByItsTimes {
 		return true, nil
 	}
-	p.seen[v.Name] = now
+	p.seen[g.name] = now
 	return false, nil
+}
+
+// survey lists an open generation, and returns its fingerprint and its latest change time.
+// An archive that has changed has a new generation by now, so its attributes are enough.
+func (g *generation) survey(ctx context.Context, who source.Identity) (fingerprint string, lastChange time.Time, err error) {
+	timeOf := func(t manifest.Time) time.Time { return time.Unix(t.Sec, int64(t.Nsec)) }
+	lastChange = timeOf(g.fetcher.Root.Ctime)
+	if g.fetcher.IsArchive() {
+		root := g.fetcher.Root
+		root.Atime = manifest.Time{}
+		return string(root.Append(nil)), lastChange, nil
+	}
+	if err = g.c.fill(ctx, nil, &task{g: g, order: order{who: who, looking: true}}); err != nil {
+		g.retireIfReplaced(err)
+		return "", lastChange, err
+	}
+	err = g.data.Walk(func(_ string, _ uint64, e *cache.Entry) error {
+		if changed := timeOf(e.Node.Ctime); changed.After(lastChange) {
+			lastChange = changed
+		}
+		return nil
+	})
+	if err == nil {
+		fingerprint, err = g.fetcher.Fingerprint()
+	}
+	return fingerprint, lastChange, err
 }

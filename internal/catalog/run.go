@@ -3,265 +3,263 @@ package catalog
 import (
 	"context"
 	"errors"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"stagefs/cache"
-	"stagefs/internal/fault"
 	"stagefs/internal/source"
 	"stagefs/internal/text"
-	"stagefs/internal/units"
 	"stagefs/stager"
 )
 
-// order is someone's wish that a version be staged.
+// order is someone's wish that a generation be filled.
 type order struct {
 	who source.Identity
 	why string
-	// job says that someone waits for it, or soon will.
+	// job says that someone waits for it, or soon will. Other orders evict only what nobody reads or keeps.
 	job bool
-	// polite evicts only what a rule would, even for a job.
-	polite bool
-	// partial allows evicting for a version that will not fit.
+	// looking says that only the index is needed. An archive is unpacked all the same, into room that is free.
+	looking bool
+	// partial accepts a version that does not fit.
 	partial bool
-	// listing says that only the index is needed. An archive is unpacked all the same.
-	listing     bool
-	walk        bool
-	fingerprint string
-	filter      stager.Filter
-	// within, if set, is asked as the version grows, and ends the wait with its error.
-	within func() error
-	// unmatched, if set, is called when the filter has picked no file.
-	unmatched func()
-	// started, if set, is called once a restart would not lose the order.
-	started func()
+	filter  stager.Filter
+	// walk looks at every file of the source, even if a publication lists them.
+	walk bool
+	// verified says that the index is up to date, and listed that it is also complete, so that no walk is needed.
+	verified, listed bool
+	// The content that is expected, if any.
+	fingerprint, digest string
 }
 
-// run is staging in progress. All who order the same share one.
+// resumable reports whether a restart carries on with the order. Nobody would be there to check what it expects.
+func (o *order) resumable(g *generation) bool {
+	return !o.looking && o.digest == "" && (o.fingerprint == "" || g.Current())
+}
+
+// run is one attempt of the stager on a generation. All who order the same share one. It never evicts.
 type run struct {
 	order
-	isJob, isPartial, insists atomic.Bool
-	pickedNothing             atomic.Bool
-	wanted                    atomic.Int32 // by orders that have not been called off
-	cancel                    context.CancelFunc
-	recorded                  chan struct{} // closed once a restart would resume it
-	done                      chan struct{}
-	err                       error // set before done is closed
+	g         *generation
+	listOnly  bool
+	urgent    atomic.Bool // a job has joined it
+	unmatched atomic.Bool // the filter picks no file
+	ctx       context.Context
+	cancel    context.CancelFunc
+	done      chan struct{}
+	began     time.Time
+
+	// These are set before done is closed. shortfall is what is missing if err is ErrNoRoom.
+	err       error
+	shortfall stager.Shortfall
+
+	concluded sync.Once
+	rehearsal rehearsal
 }
 
-func (r *run) serves(o order) bool {
-	return r.filter.Equal(o.filter) && (o.listing || !r.listing) && (r.walk || !o.walk)
+func (r *run) serves(o *order) bool {
+	return r.filter.Equal(o.filter) && (o.looking || !r.listOnly) && (r.walk || !o.walk)
 }
 
-func (v *capture) staging() bool {
-	v.c.mu.Lock()
-	defer v.c.mu.Unlock()
-	return v.run != nil
+func (g *generation) staging() bool {
+	g.c.mu.Lock()
+	defer g.c.mu.Unlock()
+	return g.run != nil
 }
 
-// start returns the version's run, starting one for the order if there is none.
-func (v *capture) start(o order) (r *run, mine bool) {
-	c := v.c
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if r = v.run; r == nil {
-		o.listing = o.listing && !v.IsArchive()
-		r, mine = &run{order: o, recorded: make(chan struct{}), done: make(chan struct{})}, true
-		var ctx context.Context
-		ctx, r.cancel = context.WithCancel(c.ctx)
-		if v.run, v.failure = r, nil; !c.spawnLocked(func() { v.carryOut(ctx, r) }) {
-			v.run, r.err = nil, context.Canceled
-			close(r.done)
+// beingVerifiedLocked reports whether g is being filled from a listing that is up to date.
+func (g *generation) beingVerifiedLocked() bool {
+	for _, t := range g.tasks {
+		if t.verified {
+			return true
 		}
 	}
-	r.isJob.CompareAndSwap(false, o.job)
-	r.isPartial.CompareAndSwap(false, o.partial)
-	r.insists.CompareAndSwap(false, o.job && !o.polite)
-	r.wanted.Add(1)
+	return g.run != nil && (g.run.verified || g.fetcher.Listed() && !g.data.Protected())
+}
+
+// join returns the generation's run, starting one for the task if there is none. If that run
+// is the one that the task wants, a restart would resume it by the time that join returns.
+func (t *task) join() (r *run, mine bool) {
+	g, c := t.g, t.g.c
+	g.shedding.Lock()
+	c.mu.Lock()
+	if r = g.run; r == nil {
+		r, mine = g.newRunLocked(t), true
+	}
+	if t.job {
+		r.urgent.Store(true)
+	}
+	recorded := r.serves(&t.order) && g.recordLocked(&t.order, mine)
+	c.mu.Unlock()
+	g.shedding.Unlock()
+	if recorded {
+		g.flush()
+	}
+	if mine && !c.spawn(func(context.Context) { r.carryOut() }) {
+		r.end(context.Canceled)
+	}
 	return r, mine
 }
 
-// fill carries out an order and waits for it. The run goes on if ctx ends.
-func (v *capture) fill(ctx context.Context, o order) error {
-	for !v.Gen.Ready() || v.staging() {
-		r, mine := v.start(o)
-		if o.started != nil {
-			select {
-			case <-r.recorded:
-			case <-r.done:
-			}
-			o.started()
-		}
-		if err := v.await(ctx, r, o); err != nil {
-			return err
-		}
-		// Another's run may have done less than this order asks, or failed for what that user may not read.
-		theirs := fault.Of(r.err) == fault.Permission && !r.who.Equal(o.who) || errors.Is(r.err, context.Canceled) && v.c.ctx.Err() == nil
-		if mine || r.serves(o) && !theirs {
-			if r.pickedNothing.Load() && o.unmatched != nil {
-				o.unmatched()
-			}
-			return r.err
-		}
+func (g *generation) newRunLocked(t *task) *run {
+	r := &run{order: t.order, g: g, listOnly: t.looking && !g.fetcher.IsArchive(), done: make(chan struct{}), began: t.filling.began}
+	r.ctx, r.cancel = context.WithCancel(g.c.ctx)
+	g.run, g.failure = r, failure{}
+	g.c.table.BeginWork(g.id)
+	return r
+}
+
+// recordLocked notes an order in the record, and reports whether that must be durable before the order is confirmed.
+func (g *generation) recordLocked(o *order, first bool) bool {
+	rec := &g.rec
+	switch {
+	case g.frozen():
+		return false
+	case o.looking && g.fetcher.IsArchive() && rec.Why == "":
+		rec.StagedBy, rec.Why, rec.LookedAt = o.who, whyRead, true
+		g.readsAtLook = g.tally.reads()
+		g.unsaved.Store(true)
+		return false
+	case o.looking:
+		return false
 	}
-	return nil
-}
-
-func (v *capture) await(ctx context.Context, r *run, o order) error {
-	tick := time.NewTicker(100 * time.Millisecond)
-	defer tick.Stop()
-	for done := false; !done; {
-		select {
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-r.done:
-			done = true
-		case <-tick.C:
-		}
-		if o.within != nil {
-			if err := o.within(); err != nil {
-				if r.wanted.Add(-1) == 0 {
-					r.cancel()
-				}
-				return err
-			}
-		}
-		if !done && v.Source.Silence() > v.c.cfg().MissTimeout {
-			return v.silent()
-		}
+	wanted := o.resumable(g) && !rec.Retired
+	if first || !rec.Wanted {
+		rec.StagedBy, rec.Why, rec.LookedAt = o.who, text.Raw(o.why), false
+		rec.Include, rec.Exclude = o.filter.Patterns()
+		rec.Wanted, rec.Insists, rec.Partial = wanted, o.job, o.partial
+		g.unsaved.Store(true)
+	} else if o.job && !rec.Insists || o.partial && !rec.Partial {
+		rec.Insists, rec.Partial = rec.Insists || o.job, rec.Partial || o.partial
+		g.unsaved.Store(true)
 	}
-	return nil
+	return true
 }
 
-func (v *capture) silent() error {
-	return fault.Unavailable.Errorf("%s has not answered for %s; check that the NAS is up",
-		text.Printable(v.origin), units.Duration(v.Source.Silence().Round(time.Second)))
-}
-
-// whileAnswering returns a context that ends once the source has been down for limit.
-func (v *capture) whileAnswering(ctx context.Context, limit time.Duration) (context.Context, context.CancelFunc) {
-	ctx, cancel := context.WithCancelCause(ctx)
-	go func() {
-		for up := time.Now(); sleep(ctx, 50*time.Millisecond); {
-			if v.Source.Up() {
-				up = time.Now()
-			}
-			if time.Since(up) > limit || v.Source.Silence() > max(limit, 2*glanceLimit) {
-				cancel(fault.Unavailable.Errorf("%s does not answer; check that the NAS is up", text.Printable(v.origin)))
-			}
-		}
-	}()
-	return ctx, func() { cancel(nil) }
-}
-
-// cause returns why ctx ended in place of an error that only says that it did.
-func cause(ctx context.Context, err error) error {
-	if err != nil && ctx.Err() != nil {
-		return context.Cause(ctx)
+func (r *run) priority() source.Priority {
+	if r.urgent.Load() {
+		return source.Job
 	}
-	return err
+	return source.Background
 }
 
-func (v *capture) carryOut(ctx context.Context, r *run) {
-	c, began, frozen := v.c, time.Now(), v.Gen.Summary() != nil
-	defer r.cancel()
-	localBefore := v.Gen.Totals().LocalBytes
-	if !r.listing && !frozen {
-		_ = v.update(func(rec *record) { // a sweep saves it if this cannot
-			rec.StagedBy, rec.Why, rec.Partial = r.who, text.Raw(r.why), r.isPartial.Load()
-			rec.Include, rec.Exclude = r.filter.Patterns()
-			rec.Wanted, rec.Insists = !rec.Retired, r.insists.Load()
-		})
-		c.log.Info("staging", "version", v.String(), "uid", r.who.UID, "why", r.why)
+func (r *run) carryOut() {
+	g, c := r.g, r.g.c
+	wasFrozen, localBefore := g.frozen(), g.data.Totals().LocalBytes
+	if !r.listOnly && !wasFrozen && !r.listed {
+		c.log.Info("staging", "version", g.String(), "uid", r.who.UID, "why", r.why)
 	}
-	close(r.recorded)
-	room := &roomMaker{v: v, run: r}
-	err := v.Run(ctx, stager.Plan{
-		Who: r.who, Filter: r.filter, ListOnly: r.listing, Walk: r.walk, Fingerprint: r.fingerprint, MakeRoom: room.make,
-		Unmatched: func() { r.pickedNothing.Store(true) },
-		Priority: func() source.Priority {
-			if r.isJob.Load() {
-				return source.Job
-			}
-			return source.Background
-		},
+	err := g.fetcher.Run(r.ctx, stager.Plan{
+		Who: r.who, Priority: r.priority, Filter: r.filter, Unmatched: func() { r.unmatched.Store(true) },
+		ListOnly: r.listOnly, Walk: r.walk, Fingerprint: r.fingerprint, Listed: r.listed,
 	})
-	if !r.listing && c.ctx.Err() == nil {
-		err = v.conclude(ctx, r, err, began, frozen)
+	if r.listOnly || c.ctx.Err() != nil {
+		r.end(err)
+		return
 	}
-	local, spare := v.Gen.Totals().LocalBytes, c.Room()
-	c.mu.Lock()
-	v.run, r.err = nil, err
-	if err != nil && !errors.Is(err, context.Canceled) {
-		// Each run walks the whole tree, so one that gets no further is repeated less and less often.
-		v.failure, v.roomThen, v.pause = err, spare, min(max(2*v.pause, time.Second), time.Hour)
-		if fault.Of(err) != fault.Unavailable {
-			v.pause = max(v.pause, 10*time.Minute)
-		} else if local > localBefore {
-			v.pause = time.Second
+	c.recount(g.name.Dataset)
+	if errors.Is(err, cache.ErrNoRoom) {
+		var failed error
+		if r.shortfall, failed = g.fetcher.Shortfall(r.ctx, r.filter); failed != nil {
+			err = failed
 		}
-		v.notBefore = time.Now().Add(v.pause)
 	}
-	c.mu.Unlock()
+	switch {
+	case errors.Is(err, cache.ErrNoRoom): // its tasks go on to make room, or conclude it
+	case err != nil:
+		r.conclude(err, g.data.Totals().LocalBytes > localBefore)
+	default:
+		r.succeed(wasFrozen)
+	}
+	r.end(err)
+}
+
+func (r *run) end(err error) {
+	g := r.g
+	r.cancel()
+	g.c.mu.Lock()
+	r.err, g.run = err, nil
+	g.c.table.EndWork(g.id)
+	g.endClaimIfIdleLocked()
+	g.c.mu.Unlock()
 	close(r.done)
 }
 
-// conclude records how a run ended, and serves a ready version in the best way.
-func (v *capture) conclude(ctx context.Context, r *run, err error, began time.Time, wasFrozen bool) error {
-	c, result := v.c, "failed"
-	c.recount(v.Dataset)
-	full := errors.Is(err, cache.ErrNoRoom)
-	if full {
-		err = v.doesNotFit()
+// succeed records that all which the run picked is local.
+func (r *run) succeed(wasFrozen bool) {
+	g, c := r.g, r.g.c
+	g.guard.JudgeAhead(r.ctx, r.who)
+	justFrozen := g.frozen() && !wasFrozen
+	if justFrozen {
+		tags := g.localTags()
+		c.mu.Lock()
+		c.table.SetFrozen(g.id)
+		g.rec.Tags, g.rec.Validated, g.rec.Scrubbed = tags, r.began, r.began
+		g.rec.Outdated, g.rec.Oversize = g.data.Withheld(), false
+		c.mu.Unlock()
 	}
-	var tags map[string]string
-	if err == nil && v.Gen.Ready() {
-		result, tags = "ready", v.localTags()
-		v.judgeAhead(ctx, r.who)
-		v.Release()
-	} else if err == nil || full {
-		result = "partial"
-	}
-	v.lastUsed.Store(c.now().UnixNano())
-	_ = v.update(func(rec *record) { // a sweep saves it if this cannot
-		rec.Wanted = rec.Wanted && fault.Of(err) == fault.Unavailable
-		if result == "ready" && !wasFrozen {
-			rec.Tags, rec.Validated, rec.Scrubbed = tags, began, began
+	g.fetcher.Release()
+	g.setRefused(r.filter, false)
+	r.conclude(nil, true)
+	c.layout.filled(g)
+	// The first read of an archive that was only looked at must reach the daemon, to be told from a look.
+	g.view.Changed(justFrozen && !g.record().LookedAt)
+}
+
+// conclude records how an attempt to fill the generation ended, once for all who shared the run.
+func (r *run) conclude(err error, progressed bool) {
+	r.concluded.Do(func() {
+		g, c := r.g, r.g.c
+		g.touch()
+		g.edit(func(rec *record) { rec.Wanted = rec.Wanted && unavailable(err) })
+		calledOff := errors.Is(err, context.Canceled)
+		if err != nil && !calledOff {
+			g.noteFailure(err, r.who, progressed)
+		}
+		g.flush()
+		result, totals, took := "failed", g.data.Totals(), c.since(r.began)
+		if err == nil && g.data.Ready() {
+			result = "ready"
+		} else if err == nil || is[*RoomError](err) {
+			result = "partial"
+		}
+		c.opt.Staged(result, took)
+		if err == nil {
+			c.log.Info("staged", "version", g.String(), "state", result, "files", totals.Files, "bytes", totals.Bytes, "took", took)
+		} else if !calledOff {
+			c.opt.Failed(Classify(err))
+			c.log.Warn("a version is not ready", "version", g.String(), "error", err)
 		}
 	})
-	totals := v.Gen.Totals()
-	c.opt.Staged(result, time.Since(began))
-	if err != nil && !errors.Is(err, context.Canceled) {
-		c.opt.Failed(err)
-		c.log.Warn("a version is not ready", "version", v.String(), "error", err)
-	} else if err == nil {
-		c.log.Info("staged", "version", v.String(), "state", result, "files", totals.Files, "bytes", totals.Bytes, "took", time.Since(began))
-	}
-	if v == c.single.Load() && (err == nil || full) {
-		c.dropEarlierSingles(v)
-	}
-	if result == "ready" && !v.record().Pending {
-		v.serve(!wasFrozen)
-	}
-	return err
 }
 
-func (v *capture) doesNotFit() error {
-	totals, usage := v.Gen.Totals(), v.c.store.Usage()
-	limit := "the cache's capacity is " + units.Size(usage.Capacity) + " with its index"
-	if usage.DiskFull && usage.NoInodes {
-		limit = "the cache disk has too few free inodes"
-	} else if usage.DiskFull {
-		limit = "the cache disk has " + units.Size(usage.DiskFree) + " free, which min_free and the index need"
+// noteFailure keeps an error for status. Each run walks the whole tree, so one that gets no further is repeated less and less often.
+func (g *generation) noteFailure(err error, who source.Identity, progressed bool) {
+	room := g.c.Room()
+	g.c.mu.Lock()
+	defer g.c.mu.Unlock()
+	pause := min(max(2*g.retry.pause, time.Second), time.Hour)
+	switch {
+	case !unavailable(err):
+		pause = max(pause, 10*time.Minute)
+	case progressed:
+		pause = time.Second
 	}
-	return fault.NoSpace.Errorf("%s does not fit: it has %s, of which %s is local; %s, and other versions hold %s. "+
-		"Its path works, and reads the rest from the source; accept that with --partial, or make room: %w",
-		v, units.Size(totals.Bytes), units.Size(totals.LocalBytes), limit, units.Size(v.c.chargeOfOthers(v)), cache.ErrNoRoom)
+	g.failure = failure{err: err, uid: who.UID, room: room}
+	g.retry.wait(g.c.now(), pause)
 }
 
-func (c *Catalog) chargeOfOthers(v *capture) (bytes int64) {
-	for _, other := range c.captures(func(o *capture) bool { return o != v }) {
-		bytes += other.Gen.Charge()
+// due reports whether a run that nobody asked for may start.
+func (g *generation) due() bool {
+	c := g.c
+	c.mu.Lock()
+	idle := !c.table.Busy(g.id) && !g.rec.Retired && c.now().After(g.retry.notBefore)
+	last := g.failure
+	c.mu.Unlock()
+	if !idle || !is[*RoomError](last.err) {
+		return idle
 	}
-	return bytes
+	// A version that did not fit is walked again only if a good part of its rest would fit now.
+	totals := g.data.Totals()
+	return c.Room()-last.room > (totals.Bytes-totals.LocalBytes)/4
 }

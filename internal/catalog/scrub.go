@@ -1,6 +1,7 @@
 package catalog
 
 import (
+	"context"
 	"slices"
 	"time"
 
@@ -12,48 +13,54 @@ import (
 )
 
 // scrubLoop slowly reads back each version, one at a time. It is what finds damage in files that are read by passthrough.
-func (c *Catalog) scrubLoop() {
-	for c.sleep(time.Second) {
+func (c *Catalog) scrubLoop(ctx context.Context) {
+	for sleep(ctx, time.Second) {
 		cfg := c.cfg()
-		due := slices.DeleteFunc(c.versionsOf(""), func(v *capture) bool {
-			return cfg.ScrubRate <= 0 || time.Since(v.record().Scrubbed) < cfg.ScrubAfter || v.Gen.Damaged() || v.staging() || v.Gen.Totals().LocalBytes == 0
+		due := slices.DeleteFunc(c.versionsOf(""), func(g *generation) bool {
+			recent := c.since(g.record().Scrubbed) < cfg.ScrubAfter
+			return cfg.ScrubRate <= 0 || recent || g.data.Damaged() || g.staging() || g.data.Totals().LocalBytes == 0
 		})
 		if len(due) > 0 {
-			v := slices.MinFunc(due, func(a, b *capture) int { return a.record().Scrubbed.Compare(b.record().Scrubbed) })
-			v.scrub(rate.NewLimiter(rate.Limit(cfg.ScrubRate), manifest.PieceSize))
+			oldest := slices.MinFunc(due, func(a, b *generation) int { return a.record().Scrubbed.Compare(b.record().Scrubbed) })
+			oldest.scrub(ctx, rate.NewLimiter(rate.Limit(cfg.ScrubRate), manifest.PieceSize))
 		}
 	}
 }
 
-func (v *capture) scrub(pace *rate.Limiter) {
-	c := v.c
-	report, err := v.Verify(c.ctx, stager.Checks{Who: v.record().StagedBy, Priority: source.Background, Repair: true, Pace: pace})
-	if c.ctx.Err() != nil {
+func (g *generation) scrub(ctx context.Context, pace *rate.Limiter) {
+	report, err := g.fetcher.Verify(ctx, stager.Checks{Who: g.record().StagedBy, Priority: source.Background, Repair: true, Pace: pace})
+	if ctx.Err() != nil {
 		return
-	} else if report.Bad > 0 || err != nil && !v.Gen.Evicted() && !v.Gen.Lost() {
-		c.log.Error("the scrub found damage", "version", v.String(), "bad", report.Bad, "repaired", report.Repaired, "error", err)
 	}
-	_ = v.update(func(rec *record) { rec.Scrubbed = time.Now() }) // a sweep saves it if this cannot
+	failed := err != nil && !g.data.Evicted() && !g.data.Lost()
+	if report.Bad > 0 || failed {
+		g.c.log.Error("the scrub found damage", "version", g.String(), "bad", report.Bad, "repaired", report.Repaired, "error", err)
+	}
+	now := g.c.now()
+	g.edit(func(rec *record) { rec.Scrubbed = now })
+	g.flush()
 }
 
-// mend repairs what is local of an unfinished version. A run would fetch the rest as well.
-func (v *capture) mend(now time.Time) {
-	c := v.c
+// mendLater repairs what is local of an unfinished version. A run would fetch the rest as well.
+func (g *generation) mendLater() {
+	c, now := g.c, g.c.now()
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	if v.run != nil || v.holds > 0 || now.Before(v.mendAfter) || now.Before(v.notBefore) || !v.Source.Up() {
+	due := !c.table.Busy(g.id) && now.After(g.mend.notBefore) && now.After(g.retry.notBefore) && g.holdLocked()
+	c.mu.Unlock()
+	if due && !c.spawn(g.mendAndRelease) {
+		g.release()
+	}
+}
+
+func (g *generation) mendAndRelease(ctx context.Context) {
+	defer g.release()
+	g.scrub(ctx, nil)
+	g.c.mu.Lock()
+	defer g.c.mu.Unlock()
+	if !g.data.Damaged() {
+		g.mend = backoff{}
 		return
 	}
-	v.holds++
-	c.spawnLocked(func() {
-		defer v.unhold()
-		v.scrub(nil)
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		// Each attempt reads all that is local, so one that fails is repeated less and less often.
-		if v.mendPause = min(max(4*v.mendPause, 10*time.Minute), 7*24*time.Hour); !v.Gen.Damaged() {
-			v.mendPause = 0
-		}
-		v.mendAfter = time.Now().Add(v.mendPause)
-	})
+	// Each attempt reads all that is local, so one that fails is repeated less and less often.
+	g.mend.wait(g.c.now(), min(max(4*g.mend.pause, 10*time.Minute), 7*24*time.Hour))
 }

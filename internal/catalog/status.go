@@ -10,7 +10,6 @@ import (
 
 	"stagefs/fusefs"
 	"stagefs/internal/api"
-	"stagefs/internal/fault"
 	"stagefs/internal/source"
 	"stagefs/internal/text"
 )
@@ -23,9 +22,17 @@ func (t *Tally) traffic() api.Traffic {
 	}
 }
 
-func trafficSince(now, before api.Traffic) api.Traffic {
-	if now.HitBytes < before.HitBytes || now.MissBytes < before.MissBytes || now.HitMetadata < before.HitMetadata {
-		return now // the counters began anew
+// reads grows whenever a reader takes content, and not by a listing or a stat.
+func (t *Tally) reads() int64 {
+	now := t.traffic()
+	return now.HitBytes + now.MissBytes + now.HitOpens + now.MissOpens
+}
+
+// since returns the traffic after an earlier count, or all of it if that is nil or the counters have begun anew.
+func (t *Tally) since(before *api.Traffic) api.Traffic {
+	now := t.traffic()
+	if before == nil || now.HitBytes < before.HitBytes || now.MissBytes < before.MissBytes || now.HitMetadata < before.HitMetadata {
+		return now
 	}
 	return api.Traffic{
 		HitBytes: now.HitBytes - before.HitBytes, MissBytes: now.MissBytes - before.MissBytes,
@@ -35,106 +42,146 @@ func trafficSince(now, before api.Traffic) api.Traffic {
 	}
 }
 
-// status describes a version to who. Messages can name any path in it, so only its stager and operators get them.
-func (v *capture) status(who source.Identity) api.Status {
-	c, totals, warnings := v.c, v.Gen.Totals(), raw(v.Warnings())
+// detail says whether a status lists leases. Progress does not, or each of a thousand jobs would list all of theirs.
+type detail bool
+
+const (
+	withLeases    detail = true
+	withoutLeases detail = false
+)
+
+// status describes a generation to who. Messages can name any path in it, so only its stager and operators get them.
+func (g *generation) status(who source.Identity, detail detail) api.Status {
+	c, totals, warnings := g.c, g.data.Totals(), raw(g.fetcher.Warnings())
 	s := api.Status{
-		Dataset: text.Raw(v.Dataset), Version: text.Raw(v.Name.Version), State: api.Absent,
-		Path: text.Raw(c.pathOf(v.Name)), Source: text.Raw(v.origin), Served: "main", Origin: "tree",
-		Files: totals.Files, Bytes: totals.Bytes, LocalFiles: totals.LocalFiles, LocalBytes: totals.LocalBytes, Listed: v.Listed(),
-		LastUsed: time.Unix(0, v.lastUsed.Load()), Traffic: v.tally.traffic(),
+		Dataset: text.Raw(g.name.Dataset), Version: text.Raw(g.name.Version), Path: text.Raw(c.layout.pathOf(g.name)),
+		Source: text.Raw(g.origin), Served: string(g.view.Mode()), Origin: g.originKind(),
+		Files: totals.Files, Bytes: totals.Bytes, LocalFiles: totals.LocalFiles, LocalBytes: totals.LocalBytes, Listed: g.fetcher.Listed(),
+		LastUsed: g.LastUsed(), Traffic: g.tally.traffic(),
 	}
-	if c.mounts().Sealed(v.Gen.ID()) {
-		s.Served = "sealed"
-	}
-	if v.IsArchive() {
-		s.Origin = "archive"
-	} else if v.Publication() != "" {
-		s.Origin = "publication"
+	if sum := g.data.Summary(); sum != nil {
+		s.Digest, s.Fingerprint = sum.Digest(), sum.Fingerprint()
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	switch {
-	case v.run != nil && (!v.run.listing || v.run.job):
-		s.State = api.Staging
-	case v.Gen.Ready():
-		s.State = api.Ready
-	case v.failure != nil && fault.Of(v.failure) != fault.NoSpace:
-		s.State = api.Failed
-	case totals.LocalBytes > 0:
-		s.State = api.Partial
+	s.State, s.Tags, s.Pinned, s.Unleased = g.stateLocked(totals.LocalBytes), g.rec.Tags, c.table.Pinned(g.id), g.unleased[who.UID]
+	if len(warnings) == 0 {
+		warnings = g.rec.Warnings
 	}
-	if sum := v.Gen.Summary(); sum != nil {
-		s.Digest, s.Fingerprint = sum.Digest(), sum.Fingerprint()
-	}
-	operator := who.UID == source.Self().UID
-	if v.failure != nil && s.State != api.Ready {
-		s.Error = api.ErrorOf(v.failure)
-	}
-	if s.Tags, s.Pinned = v.rec.Tags, c.pinnedLocked(v); len(warnings) == 0 {
-		warnings = v.rec.Warnings
-	}
-	if operator || who.UID == v.rec.StagedBy.UID {
+	if isOperator(who) || who.UID == g.rec.StagedBy.UID {
 		s.Warnings = warnings
-	} else if s.Error != nil {
-		s.Error.Message = "staging failed for another user"
 	}
-	s.Unleased = v.unleased[who.UID]
-	v.explainPresence(&s, who, operator)
+	if g.failure.err != nil && s.State != api.Ready {
+		s.Error = api.ErrorOf(Classify(g.failure.err))
+		if !isOperator(who) && who.UID != g.failure.uid {
+			s.Error.Message = "staging failed for another user"
+		}
+	}
+	if detail == withLeases {
+		s.Leases = g.leasesLocked(who)
+	}
+	s.Why = g.whyLocked(s.LocalBytes == 0 && s.Traffic == api.Traffic{})
 	return s
 }
 
-// explainPresence says why a version is here. The caller holds Catalog.mu.
-func (v *capture) explainPresence(s *api.Status, who source.Identity, operator bool) {
-	why := func(reason string) {
-		if reason != "" && !slices.Contains(s.Why, text.Raw(reason)) {
-			s.Why = append(s.Why, text.Raw(reason))
-		}
+func (g *generation) originKind() string {
+	switch {
+	case g.fetcher.IsArchive():
+		return "archive"
+	case g.fetcher.Publication() != "":
+		return "publication"
 	}
-	if s.Pinned {
-		why("pinned")
-	}
-	for _, l := range v.c.leasesOn(v.Name) {
-		if why("leased"); operator || l.UID == who.UID {
-			s.Leases = append(s.Leases, api.Lease{ID: l.ID, UID: l.UID, Job: l.Job, Expires: l.Expires})
-		}
-	}
-	why(v.c.keptLocked(v))
-	if reason := string(v.rec.Why); reason != "pinned" && !strings.HasPrefix(reason, "rule:") {
-		why(reason)
-	} else if len(s.Why) == 0 {
-		why("was kept earlier, and may be evicted")
-	}
-	if len(s.Why) == 0 && s.LocalBytes == 0 && s.Traffic == (api.Traffic{}) {
-		why("only looked at")
-	} else if len(s.Why) == 0 {
-		why("read through the mount")
-	}
+	return "tree"
 }
 
-// describe returns a target's status, without starting a generation.
+func (g *generation) stateLocked(localBytes int64) api.State {
+	running := g.run != nil && (!g.run.listOnly || g.run.urgent.Load())
+	// Between two runs a task is getting room, unless the last of them has just failed.
+	gettingRoom := !g.data.Ready() && g.failure.err == nil && g.rec.Wanted && len(g.tasks) > 0
+	switch {
+	case running || gettingRoom:
+		return api.Staging
+	case g.data.Ready():
+		return api.Ready
+	case g.failure.err != nil && !is[*RoomError](g.failure.err):
+		return api.Failed
+	case localBytes > 0:
+		return api.Partial
+	}
+	return api.Absent
+}
+
+// leasesLocked returns the leases on g that who may see.
+func (g *generation) leasesLocked(who source.Identity) (leases []api.Lease) {
+	for _, key := range g.c.table.Leases(g.id) {
+		if l := g.c.leases.Get(key); isOperator(who) || l.UID == who.UID {
+			leases = append(leases, api.Lease{ID: l.ID, UID: l.UID, Job: l.Job, Expires: l.Expires})
+		}
+	}
+	return leases
+}
+
+// whyLocked says why a generation is here.
+func (g *generation) whyLocked(untouched bool) []text.Raw {
+	table, ordered := g.c.table, string(g.rec.Why)
+	var why []string
+	if table.Pinned(g.id) {
+		why = append(why, "pinned")
+	}
+	if table.IsLeased(g.id) {
+		why = append(why, "leased")
+	}
+	if rule := table.Rule(g.id); rule != "" {
+		why = append(why, rule)
+	}
+	// A pin or a rule that had it staged counts only for as long as it is in force.
+	orderedToKeep := ordered == "pinned" || strings.HasPrefix(ordered, "rule:")
+	switch {
+	case ordered != "" && !orderedToKeep:
+		why = append(why, ordered)
+	case len(why) > 0:
+	case orderedToKeep:
+		why = append(why, "was kept earlier, and may be evicted")
+	case untouched:
+		why = append(why, "only looked at")
+	default:
+		why = append(why, whyRead)
+	}
+	return raw(why)
+}
+
+// describe returns a target's status. Unless it has a fingerprint to check, that starts no generation.
 func (c *Catalog) describe(ctx context.Context, who source.Identity, t target) (api.Status, error) {
-	v := c.local(t)
-	if v == nil {
-		return c.describeAbsent(ctx, who, t)
-	} else if err := v.admit(ctx, who); err != nil {
+	g, relinked, err := c.find(ctx, who, t)
+	if err != nil {
 		return api.Status{}, err
 	}
-	return v.status(who), nil
+	if g == nil {
+		return c.describeAbsent(ctx, who, t)
+	}
+	g.release()
+	s := g.status(who, withLeases)
+	if relinked != "" {
+		s.Warnings = append(slices.Clip(s.Warnings), text.Raw(relinked))
+	}
+	return s, nil
 }
 
 func (c *Catalog) describeAbsent(ctx context.Context, who source.Identity, t target) (api.Status, error) {
-	s, err := ask(ctx, c, func(ctx context.Context) (api.Status, error) { return c.glance(ctx, who, t) })
-	return s, c.explain(ctx, who, t, err)
+	s, err := ask(ctx, c, func(ctx context.Context) (api.Status, error) { return c.describeAtSource(ctx, who, t) })
+	return s, c.suggest(ctx, who, t, err)
 }
 
-// glance describes a version from its source alone.
-func (c *Catalog) glance(ctx context.Context, who source.Identity, t target) (api.Status, error) {
+// describeAtSource describes a version from its source alone.
+func (c *Catalog) describeAtSource(ctx context.Context, who source.Identity, t target) (api.Status, error) {
 	p, err := t.locate(ctx, who)
 	if err != nil {
 		return api.Status{}, err
 	}
-	s := api.Status{Dataset: text.Raw(t.Dataset), Version: text.Raw(t.Version), State: api.Absent, Path: text.Raw(c.pathOf(t.Name)), Source: text.Raw(p.Path)}
+	s := api.Status{
+		Dataset: text.Raw(t.Dataset), Version: text.Raw(t.Version), State: api.Absent,
+		Path: text.Raw(c.layout.pathOf(t.Name)), Source: text.Raw(p.Path),
+	}
 	s.Tags, err = source.Call(ctx, t.src, source.Request{Who: who, Op: source.OpOpen, Count: 6}, func() (map[string]string, error) {
 		rights, _, err := (&source.Tree{Source: t.src, Ops: new(source.OpCounts)}).Judge(p.Real)
 		if err == nil && fusefs.Rights(rights)&fusefs.Read == 0 {
@@ -143,40 +190,49 @@ func (c *Catalog) glance(ctx context.Context, who source.Identity, t target) (ap
 		if err != nil || !p.Attr.IsDir() {
 			return nil, err
 		}
-		f, err := source.OpenFile(p.Real + "/" + tagsFile)
-		if err != nil {
-			return nil, nil // tags are optional
-		}
-		defer f.Close()
-		data := make([]byte, min(f.Attr.Size, maxTagsSize))
-		if err := f.ReadAt(data, 0); err != nil {
-			return nil, err
-		}
-		return parseTags(data), nil
+		return tagsAtSource(p.Real)
 	})
 	return s, err
 }
 
 // Status describes one version, or all that are local and that the caller may read.
 func (c *Catalog) Status(ctx context.Context, caller Caller, req api.RefRequest) (api.StatusList, error) {
-	list := api.StatusList{Versions: []api.Status{}}
-	if req.Ref != "" {
-		who, t, err := c.begin(ctx, caller, req)
-		if err != nil {
-			return list, err
-		}
-		s, err := c.describe(ctx, who, t)
-		if list.Versions = append(list.Versions, s); t.warning != "" {
-			list.Warnings = raw([]string{t.warning})
-		}
-		return list, err
+	if req.Ref == "" {
+		return c.statusOfAll(ctx, caller, req.Actor)
 	}
-	who, err := c.actor(ctx, caller, req.Actor)
+	list := api.StatusList{Versions: []api.Status{}}
+	who, t, err := c.begin(ctx, caller, req)
 	if err != nil {
 		return list, err
 	}
-	for _, v := range c.visible(ctx, who, "") {
-		list.Versions = append(list.Versions, v.status(who))
+	s, err := c.describe(ctx, who, t)
+	list.Versions = append(list.Versions, s)
+	if t.warning != "" {
+		list.Warnings = raw([]string{t.warning})
+	}
+	return list, err
+}
+
+func (c *Catalog) statusOfAll(ctx context.Context, caller Caller, actor api.Actor) (api.StatusList, error) {
+	list := api.StatusList{Versions: []api.Status{}}
+	who, err := c.actor(ctx, caller, actor)
+	if err != nil {
+		return list, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, 2*briefLimit) // status must answer during an outage
+	defer cancel()
+	var offers []target
+	if slices.ContainsFunc(c.versionsOf(""), func(g *generation) bool { return !g.guard.KnownTo(who) }) {
+		brief, cancel := context.WithTimeout(ctx, briefLimit)
+		defer cancel()
+		offers, _ = c.offers(brief, who, "")
+	}
+	local, err := c.visible(ctx, who, "", offers)
+	if err != nil {
+		list.Warnings = raw([]string{"some versions are left out: " + err.Error()})
+	}
+	for _, g := range local {
+		list.Versions = append(list.Versions, g.status(who, withLeases))
 	}
 	return list, nil
 }
@@ -187,32 +243,16 @@ type Report struct {
 	Tally *Tally
 }
 
-// Reports describes every version that has counters. It asks no source.
+// Reports describes every version that has counters, by the generation that its path means or else by its newest. It asks no source.
 func (c *Catalog) Reports() (reports []Report) {
-	best := map[source.Name]*capture{}
-	for _, v := range c.captures(nil) {
-		if have := best[v.Name]; have == nil || c.lookup(v.Name) != have {
-			best[v.Name] = v
+	best := map[source.Name]*generation{}
+	for _, g := range c.generations() {
+		if have := best[g.name]; have == nil || !have.Current() {
+			best[g.name] = g
 		}
 	}
-	for _, v := range best {
-		reports = append(reports, Report{v.status(source.Self()), v.tally})
+	for _, g := range best {
+		reports = append(reports, Report{g.status(source.Self(), withLeases), g.tally})
 	}
 	return reports
-}
-
-// Leases returns the number of leases.
-func (c *Catalog) Leases() int {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return len(c.leases)
-}
-
-// Room returns what one more version could take, after evictions.
-func (c *Catalog) Room() int64 {
-	room := c.store.Usage().Room
-	for _, v := range c.victims(nil) {
-		room += v.Gen.Charge()
-	}
-	return room
 }

@@ -2,121 +2,173 @@ package catalog
 
 import (
 	"context"
+	"slices"
+	"sync"
 	"time"
 
-	"stagefs/internal/fault"
+	"stagefs/cache"
+	"stagefs/internal/lifecycle"
+	"stagefs/internal/present"
 )
 
 const (
 	sweepInterval = 250 * time.Millisecond
-	// idleLimit is how long a generation that was only looked at is kept.
+	// idleLimit is how long a generation that was only listed, or a candidate that nobody wants, is kept.
 	idleLimit = 10 * time.Minute
+	// maxLookedAt is how many generations that were only looked at are kept.
+	maxLookedAt = 1024
 )
 
-// sweepLoop does all that is due to time passing. Gates have a loop of their own, which nothing can hold up.
-func (c *Catalog) sweepLoop() {
-	c.spawn(func() {
-		for c.sleep(sweepInterval) {
-			now := c.now()
-			for _, g := range c.gatesAbove() {
-				g.sweep(now)
-			}
-			inUse := false
-			for _, v := range c.captures(nil) {
-				v.gate.sweep(now)
-				inUse = inUse || v.Gen.Ready() && v.mayBeRead()
-			}
-			c.opt.Sources.SetReaders(inUse)
+// clockLoop moves the readers' clock and has grants run out. Nothing can hold it up.
+func (c *Catalog) clockLoop(ctx context.Context) {
+	for sleep(ctx, sweepInterval) {
+		now, inUse := c.now(), false
+		for _, g := range c.generations() {
+			g.guard.Sweep(now)
+			inUse = inUse || g.data.Ready() && g.mayBeRead()
 		}
-	})
-	for round := 0; ; round++ {
-		for _, v := range c.captures(nil) {
-			c.sweep(v, time.Now())
+		c.opt.Sources.SetReaders(inUse)
+	}
+}
+
+// probeLoop asks the sources that are down whether they are back.
+func (c *Catalog) probeLoop(ctx context.Context) {
+	for sleep(ctx, 2*time.Second) {
+		for _, src := range c.opt.Sources.All() {
+			ctx, cancel := context.WithTimeout(ctx, sweepInterval)
+			src.Probe(ctx)
+			cancel()
 		}
+	}
+}
+
+// sweepLoop does all else that is due to time passing.
+func (c *Catalog) sweepLoop(ctx context.Context) {
+	for ok := true; ok; ok = sleep(ctx, sweepInterval) {
+		var lookedAt []*generation
+		for _, g := range c.generations() {
+			if c.tend(g) {
+				lookedAt = append(lookedAt, g)
+			}
+		}
+		kept := c.reclaim(lookedAt)
+		c.disposable.Store(int64(kept + c.clearRetired()))
 		c.relieve()
-		if round%8 == 0 {
-			for _, src := range c.opt.Sources.All() {
-				ctx, cancel := context.WithTimeout(c.ctx, sweepInterval)
-				src.Probe(ctx)
-				cancel()
-			}
-		}
-		if !c.sleep(sweepInterval) {
-			return
-		}
+		c.forgetLatest()
 	}
 }
 
-// mayBeRead allows for the seconds in which reads of a version that was just staged do not reach the daemon.
-func (v *capture) mayBeRead() bool {
-	const unseen = 10 * time.Second
-	return v.readRecently() || time.Since(time.Unix(0, v.lastUsed.Load())) < unseen || v.c.mounts().HasOpen(v.Gen.ID())
-}
-
-// due reports whether a run that nobody asked for may start.
-func (v *capture) due(now time.Time) bool {
-	v.c.mu.Lock()
-	due, full, before := v.run == nil && v.holds == 0 && !v.rec.Retired && now.After(v.notBefore), fault.Of(v.failure) == fault.NoSpace, v.roomThen
-	v.c.mu.Unlock()
-	// A version that did not fit is walked again only if a good part of its rest would fit now.
-	totals := v.Gen.Totals()
-	return due && (!full || v.c.Room()-before > (totals.Bytes-totals.LocalBytes)/4)
-}
-
-func (c *Catalog) sweep(v *capture, now time.Time) {
+// tend does what is due for one generation, and reports whether it has only been looked at.
+func (c *Catalog) tend(g *generation) (lookedAt bool) {
 	c.mu.Lock()
-	rec, wantSeal, free := v.rec, v.wantSeal, v.heldBy() == "" && c.keptLocked(v) == ""
-	current := c.current[v.Name] == v
+	if g.rec.LookedAt && g.tally.reads() > g.readsAtLook {
+		g.rec.LookedAt = false
+		g.unsaved.Store(true)
+	}
+	rec, state := g.rec, c.table.State(g.id)
 	c.mu.Unlock()
-	idle := free && now.Sub(time.Unix(0, v.lastUsed.Load())) > idleLimit && !rec.Wanted
+	if state == lifecycle.Retired {
+		return false
+	}
+	if g.data.Lost() {
+		c.layout.replace(g)
+		return false
+	}
+	defer g.saveIfChanged(time.Minute)
+	onlyListed := g.onlyListed() && !rec.Wanted
+	abandoned := onlyListed || state == lifecycle.Candidate && !rec.Wanted
+	unfinished := rec.Wanted && (state == lifecycle.Candidate || !g.data.Ready())
 	switch {
-	case rec.Retired || v.Gen.Evicted():
-		v.saveIfChanged(time.Hour)
-		c.dismiss(v, 0)
-		return
-	case v.Gen.Lost():
-		c.replaceLost(v, rec)
-		return
-	case idle && (rec.Pending || v.Gen.Summary() == nil && v.Gen.Totals().LocalBytes == 0):
-		c.retire(v)
-	case !current && !rec.Pending || c.opt.Single != nil && v != c.single.Load():
-	case v.Gen.Damaged() && v.Gen.Summary() == nil && !rec.Wanted:
-		v.mend(now)
-	case (rec.Wanted || v.Gen.Damaged() && current) && (rec.Pending || !v.Gen.Ready()) && v.Source.Up() && v.due(now):
-		o := rec.order()
-		if o.job = rec.Wanted && rec.Insists; rec.Pending {
-			c.finishRefresh(v, o)
-		} else {
-			v.start(o)
-		}
-	case wantSeal:
-		v.seal()
+	case abandoned && c.since(g.LastUsed()) > idleLimit && c.retire(lifecycle.Unused, g) == nil:
+		return false
+	case state == lifecycle.Dormant || !g.source.Up():
+	case g.data.Damaged() && !g.frozen() && !rec.Wanted:
+		g.mendLater()
+	case (unfinished || g.data.Damaged() && g.Current()) && g.due():
+		c.fillLater(g, rec.order())
 	}
-	v.saveIfChanged(time.Minute)
+	return onlyListed || rec.LookedAt
 }
 
-// replaceLost retires a generation that the index no longer has, and stages its version again if that was under way.
-func (c *Catalog) replaceLost(v *capture, rec record) {
-	if c.retire(v); c.opt.Single != nil {
-		c.theSingle()
-	} else if !rec.Pending && (rec.Wanted || v.Gen.Summary() != nil) {
-		c.spawn(func() {
-			t := target{Name: v.Name, src: v.Source, path: v.rootPath()}
-			if next, err := c.acquire(c.ctx, rec.StagedBy, t); err == nil {
-				next.start(rec.order())
-				next.unhold()
-			}
-		})
+// reclaim retires the oldest of the generations that were only looked at, while they are too
+// many or their indexes take room that the cache does not have. It returns how many are left.
+func (c *Catalog) reclaim(lookedAt []*generation) (left int) {
+	const (
+		largeIndex = 64 << 10
+		// A walk by paths, such as Python's, has nothing open between two directories.
+		walkPause = 2 * time.Second
+	)
+	left = len(lookedAt)
+	if left == 0 {
+		return 0
+	}
+	overdraft := c.store.Usage().Overdraft
+	slices.SortFunc(lookedAt, func(a, b *generation) int { return a.LastUsed().Compare(b.LastUsed()) })
+	for _, g := range lookedAt {
+		if left <= maxLookedAt && overdraft <= 0 {
+			break
+		}
+		index := g.data.IndexBytes()
+		inTheWay := left > maxLookedAt || index >= largeIndex && g.onlyListed() && c.since(g.LastUsed()) > walkPause
+		if inTheWay && !g.view.HasOpen() && c.retire(lifecycle.Unused, g) == nil {
+			left--
+			overdraft -= index
+		}
+	}
+	return left
+}
+
+// clearRetired tells the kernel of the generations that have lost their names,
+// removes those that it has let go of, and returns how many are left.
+func (c *Catalog) clearRetired() (left int) {
+	retired := slices.DeleteFunc(c.generations(), func(g *generation) bool { return g.state() != lifecycle.Retired })
+	var views []*present.View
+	for _, g := range retired {
+		g.saveIfChanged(time.Hour)
+		// Telling the kernel takes the lock of the dataset's directory, which a lookup that waits for the source holds.
+		if g.source.Up() {
+			views = append(views, g.view)
+		}
+	}
+	if err := c.presenter.Withdraw(views...); err != nil && c.ctx.Err() == nil {
+		c.log.Warn("cannot tell the kernel that a version has changed; trying again", "error", err)
+	}
+	for _, g := range retired {
+		c.remove(g)
+		if c.generation(g.id) != nil {
+			left++
+		}
+	}
+	c.undropped.retry(c.drop)
+	return left
+}
+
+// drop deletes a generation that has left the table, or leaves that to a later sweep.
+func (c *Catalog) drop(data *cache.Generation) {
+	if err := data.Drop(); err != nil {
+		c.log.Warn("cannot remove a generation; trying again", "generation", data.ID(), "error", err)
+		c.undropped.add(data)
 	}
 }
 
-// relieve evicts while use is above the capacity, or someone else has filled the disk.
-func (c *Catalog) relieve() {
-	for c.store.Usage().Excess > 0 && c.ctx.Err() == nil {
-		c.evicting.Lock()
-		evicted := c.store.Usage().Excess > 0 && c.evictOne(c.victims(nil), "the cache or its disk is full")
-		if c.evicting.Unlock(); !evicted {
-			return
-		}
+// leftovers are generations that could not be deleted.
+type leftovers struct {
+	mu   sync.Mutex
+	list []*cache.Generation
+}
+
+func (l *leftovers) add(data *cache.Generation) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.list = append(l.list, data)
+}
+
+func (l *leftovers) retry(drop func(*cache.Generation)) {
+	l.mu.Lock()
+	list := l.list
+	l.list = nil
+	l.mu.Unlock()
+	for _, data := range list {
+		drop(data)
 	}
 }

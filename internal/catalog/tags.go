@@ -7,6 +7,8 @@ import (
 	"github.com/pelletier/go-toml/v2"
 
 	"stagefs/cache"
+	"stagefs/internal/manifest"
+	"stagefs/internal/source"
 )
 
 const (
@@ -35,16 +37,40 @@ func parseTags(data []byte) map[string]string {
 }
 
 // localTags reads the tags of a ready version, if all who can enter it may read them.
-func (v *capture) localTags() map[string]string {
-	n, err := v.Gen.Lookup(cache.Root, tagsFile)
+func (g *generation) localTags() map[string]string {
+	n, err := g.data.Lookup(cache.Root, tagsFile)
 	if err != nil || !n.IsFile() || n.Size == 0 || n.Hidden {
 		return nil
 	}
-	root := &v.Root
-	open := n.Mode&0o044 == 0o044 || n.UID == root.UID && n.GID == root.GID && root.ACL == "" && root.Mode&^n.Mode&0o044 == 0
+	if g.c.shared && !readableByAllWhoEnter(&n.Attr, &g.fetcher.Root) {
+		return nil
+	}
 	data := make([]byte, min(n.Size, maxTagsSize))
-	if v.c.shared && (!open || n.ACL != "" || n.Class != 0 && root.Class == 0) || v.Gen.ReadPiece(&n, 0, data, 0) != nil {
+	if g.data.ReadPiece(&n, 0, data, 0) != nil {
 		return nil
 	}
 	return parseTags(data)
+}
+
+func readableByAllWhoEnter(file, root *manifest.Attr) bool {
+	const groupAndOthers = 0o044
+	readableByAll := file.Mode&groupAndOthers == groupAndOthers
+	sameOwners := file.UID == root.UID && file.GID == root.GID
+	asOpenAsRoot := sameOwners && root.ACL == "" && root.Mode&^file.Mode&groupAndOthers == 0
+	narrowed := file.ACL != "" || file.Class != 0 && root.Class == 0
+	return (readableByAll || asOpenAsRoot) && !narrowed
+}
+
+// tagsAtSource reads the tags of a version's directory. It blocks on the NAS.
+func tagsAtSource(dir string) (map[string]string, error) {
+	f, err := source.OpenFile(dir + "/" + tagsFile)
+	if err != nil {
+		return nil, nil // tags are optional
+	}
+	defer f.Close()
+	data := make([]byte, min(f.Attr.Size, maxTagsSize))
+	if err := f.ReadAt(data, 0); err != nil {
+		return nil, err
+	}
+	return parseTags(data), nil
 }

@@ -1,0 +1,86 @@
+package catalog
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"stagefs/cache"
+	"stagefs/internal/fault"
+	"stagefs/internal/lease"
+	"stagefs/internal/units"
+)
+
+// InUseError refuses to evict a version.
+type InUseError struct {
+	Ref string
+	ID  uint32
+	// Reason is in words that the asker may hear.
+	Reason string
+}
+
+func (e *InUseError) Error() string { return fmt.Sprintf("cannot evict %s: %s", e.Ref, e.Reason) }
+
+// LeasedError refuses to give a leased path other content.
+type LeasedError struct {
+	Ref string
+	// Holder is in words that the asker may hear.
+	Holder string
+}
+
+func (e *LeasedError) Error() string {
+	return fmt.Sprintf("cannot refresh %s: %s holds it, and its path must not change under a job; try again once that is released", e.Ref, e.Holder)
+}
+
+// RoomError refuses a request that does not fit, whatever may be evicted.
+type RoomError struct {
+	// What names the versions, or their splits.
+	What string
+	// Bytes is their size, and Missing the part of it that is not local.
+	Bytes, Missing int64
+	// Limit says what bounds the cache.
+	Limit string
+	// Holders says who has the room, as far as the asker may know.
+	Holders []string
+}
+
+func (e *RoomError) Error() string {
+	held := "no other version holds any of it"
+	if len(e.Holders) > 0 {
+		held = "it is held by " + strings.Join(e.Holders, ", ")
+	}
+	return fmt.Sprintf("%s does not fit: it has %s, of which %s is local; %s, and %s. "+
+		"Its path works, and reads the rest from the source; add --partial to accept that",
+		e.What, units.Size(e.Bytes), units.Size(e.Bytes-e.Missing), e.Limit, held)
+}
+
+// LimitError refuses what is beyond one of the limits on a user or on the node.
+type LimitError struct{ message string }
+
+func (e *LimitError) Error() string { return e.message }
+
+func limitErrorf(format string, args ...any) error { return &LimitError{fmt.Sprintf(format, args...)} }
+
+// MismatchError says that a version is not the one that a digest or a fingerprint names.
+type MismatchError struct{ message string }
+
+func (e *MismatchError) Error() string { return e.message }
+
+var errCalledOff = errors.New("staging was called off by an eviction of the version")
+
+func is[E error](err error) bool {
+	_, ok := errors.AsType[E](err)
+	return ok
+}
+
+// Classify gives the errors of the core their classes, which are their exit codes. Others it leaves as they are.
+func Classify(err error) error {
+	switch {
+	case is[*InUseError](err), is[*LeasedError](err), is[*RoomError](err), is[*LimitError](err),
+		is[*lease.TooManyError](err), errors.Is(err, cache.ErrNoRoom):
+		return fault.NoSpace.Errorf("%w", err)
+	case is[*MismatchError](err):
+		return fault.Differs.Errorf("%w", err)
+	}
+	return err
+}

@@ -1,0 +1,268 @@
+package catalog
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	"stagefs/cache"
+	"stagefs/internal/fault"
+	"stagefs/internal/lease"
+	"stagefs/internal/lifecycle"
+)
+
+// task is one order on one generation, which its owner holds.
+type task struct {
+	order
+	g *generation
+	// watch, if set, is called while the task waits. An error withdraws the task.
+	watch func() error
+	// beforeEvicting, if set, is called when the listing is complete and room is missing. An error ends the task.
+	beforeEvicting func() error
+	// forReader says that a reader waits in the kernel, whom no eviction may fail.
+	forReader bool
+
+	filling   *filling
+	run       *run // the last that served it
+	err       error
+	unmatched bool // its filter picks no file
+}
+
+// filling is the tasks of one request, which get their room together or not at all.
+type filling struct {
+	number  uint64 // grows with each, so that the older of two goes first
+	began   time.Time
+	callOff context.CancelCauseFunc
+
+	// These are guarded by Catalog.mu.
+	waiting  bool // for others to let go of room
+	admitted bool // it has been promised its room
+	evicted  bool // that has cost others their data
+}
+
+// maxRounds bounds how often one filling gets room. More than once is for a source that grew, or a file that only looked sparse.
+const maxRounds = 4
+
+// fill carries out tasks and waits for them. Each first takes the room that is free, and finishes its
+// listing. Only if that leaves nothing but room in the way is anything evicted, and the rest copied.
+// started, if not nil, is called once a restart would not lose the orders. Runs go on if ctx ends.
+func (c *Catalog) fill(ctx context.Context, started func(), tasks ...*task) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	c.enrol(tasks, cancel)
+	defer c.dismiss(tasks)
+	for round, missing := 1, int64(-1); ; round++ {
+		attendAll(ctx, tasks, started)
+		started = nil
+		var short []*task
+		var failure error
+		before := missing
+		missing = 0
+		for _, t := range tasks {
+			if errors.Is(t.err, cache.ErrNoRoom) {
+				short = append(short, t)
+				missing += t.run.shortfall.Bytes
+			} else {
+				failure = cmp.Or(failure, t.err)
+			}
+		}
+		if len(short) == 0 {
+			return failure
+		}
+		if stuck := round > maxRounds || missing == before; failure == nil && stuck {
+			failure = c.roomError(short, nil)
+		}
+		if failure == nil {
+			failure = cause(ctx, c.makeRoom(ctx, short, round))
+		}
+		if failure != nil {
+			return c.giveUp(short, failure)
+		}
+		for _, t := range short {
+			t.listed = true
+		}
+		tasks = short
+	}
+}
+
+func (c *Catalog) enrol(tasks []*task, callOff context.CancelCauseFunc) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.lastFill++
+	f := &filling{number: c.lastFill, began: c.now(), callOff: callOff}
+	for _, t := range tasks {
+		t.filling = f
+		t.g.tasks = append(t.g.tasks, t)
+		if t.g.rec.Retired && !t.forReader {
+			callOff(lifecycle.ErrOvertaken)
+		}
+	}
+}
+
+func (c *Catalog) dismiss(tasks []*task) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, t := range tasks {
+		g := t.g
+		g.tasks = slices.DeleteFunc(g.tasks, func(other *task) bool { return other == t })
+		// Staging goes on without anyone waiting. A listing does not, nor what its last user may not lease.
+		unwanted := g.run != nil && (g.run.listOnly || is[*LimitError](t.err))
+		if unwanted && len(g.tasks) == 0 {
+			g.run.cancel()
+		}
+		g.endClaimIfIdleLocked()
+	}
+}
+
+func (g *generation) endClaimIfIdleLocked() {
+	if g.claimed && g.run == nil && len(g.tasks) == 0 {
+		g.claimed = false
+		g.data.Claim(0)
+	}
+}
+
+// callOff ends the generation's run and its tasks, except for readers', which start another. The caller holds Catalog.mu.
+func (g *generation) callOff(why error) {
+	for _, t := range g.tasks {
+		if !t.forReader {
+			t.filling.callOff(why)
+		}
+	}
+	if g.run != nil {
+		g.run.cancel()
+	}
+}
+
+func attendAll(ctx context.Context, tasks []*task, started func()) {
+	var group, joined sync.WaitGroup
+	for _, t := range tasks {
+		joined.Add(1)
+		group.Go(func() {
+			hasJoined := sync.OnceFunc(joined.Done)
+			defer hasJoined()
+			t.err = cause(ctx, t.attend(ctx, hasJoined))
+		})
+	}
+	joined.Wait()
+	if started != nil {
+		started()
+	}
+	group.Wait()
+}
+
+// attend waits for a run that serves the task, and returns its outcome.
+func (t *task) attend(ctx context.Context, joined func()) error {
+	for ctx.Err() == nil && (!t.g.data.Ready() || t.g.staging()) {
+		r, mine := t.join()
+		joined()
+		if err := t.await(ctx, r); err != nil || !closed(r.done) {
+			return err
+		}
+		// Another's run may have done less than this order asks, or failed for what that user may not read.
+		refusedToAnother := fault.Of(r.err) == fault.Permission && !r.who.Equal(t.who)
+		calledOff := errors.Is(r.err, context.Canceled) && t.g.c.ctx.Err() == nil
+		if !calledOff && (mine || r.serves(&t.order) && !refusedToAnother) {
+			t.run, t.unmatched = r, t.unmatched || r.unmatched.Load()
+			return r.err
+		}
+	}
+	return ctx.Err()
+}
+
+// await returns nil once the run is done or, for a task that only looks, has listed all.
+func (t *task) await(ctx context.Context, r *run) error {
+	tick := time.NewTicker(100 * time.Millisecond)
+	defer tick.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-r.done:
+			return t.check()
+		case <-tick.C:
+		}
+		if err := cmp.Or(t.check(), t.g.checkAnswering()); err != nil {
+			return err
+		}
+		if t.looking && !r.looking && r.serves(&t.order) && t.g.fetcher.Listed() {
+			return nil
+		}
+	}
+}
+
+func (t *task) check() error {
+	if t.watch == nil {
+		return nil
+	}
+	return t.watch()
+}
+
+// giveUp ends tasks that are short of room, and returns the error for their owner. Data that was fetched
+// for an order which got no room stays as long as nobody needs that room, unless the order was partial.
+func (c *Catalog) giveUp(short []*task, err error) error {
+	if interrupted := errors.Is(err, context.Canceled) || unavailable(err); interrupted {
+		return err // a sweep resumes them
+	}
+	_, noRoom := errors.AsType[*RoomError](err)
+	accepted := noRoom
+	for _, t := range short {
+		accepted = accepted && (t.partial || t.looking)
+		if !t.looking {
+			t.g.edit(func(rec *record) { rec.Oversize = !t.partial })
+			t.g.setRefused(t.filter, !t.partial)
+		}
+		switch {
+		case t.looking && !t.run.looking: // the run's own tasks conclude it
+		case t.looking:
+			t.run.conclude(nil, true)
+		case noRoom || fault.Of(err) == fault.Permission:
+			t.run.conclude(err, true)
+		default: // the request's own fault, which says nothing about the version
+			t.run.conclude(context.Canceled, true)
+		}
+		if noRoom {
+			c.layout.filled(t.g)
+		}
+	}
+	if accepted {
+		return nil
+	}
+	return err
+}
+
+// fillLater carries out an order for which no request waits. A candidate then gets its name, unless a lease is in the way.
+func (c *Catalog) fillLater(g *generation, o order) { c.fillAfter(&choice{gen: g}, o) }
+
+// fillAfter is fillLater for a choice, whose base it keeps for as long as that can give data.
+func (c *Catalog) fillAfter(chosen *choice, o order) {
+	g := chosen.gen
+	if !g.hold() {
+		return
+	}
+	ch := &choice{gen: g, base: chosen.base}
+	chosen.base = nil
+	o.verified = chosen.verified || g.empty()
+	spawned := c.spawn(func(ctx context.Context) {
+		defer ch.release()
+		err := c.fill(ctx, nil, &task{order: o, g: g, beforeEvicting: func() error {
+			ch.releaseRetiredBase()
+			return g.checkSwitch(o.who, lease.Key{})
+		}})
+		g.retireIfReplaced(err)
+		if g.state() != lifecycle.Candidate {
+			return
+		}
+		if err == nil {
+			err = c.commit(o.who, nil, commitment{gen: g, switches: true})
+		}
+		if err != nil && ctx.Err() == nil {
+			c.log.Warn("a refresh is not finished", "version", g.String(), "error", err)
+		}
+	})
+	if !spawned {
+		ch.release()
+	}
+}

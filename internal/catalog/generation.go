@@ -1,0 +1,200 @@
+package catalog
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"stagefs/cache"
+	"stagefs/fusefs"
+	"stagefs/internal/access"
+	"stagefs/internal/lifecycle"
+	"stagefs/internal/manifest"
+	"stagefs/internal/present"
+	"stagefs/internal/source"
+	"stagefs/internal/text"
+	"stagefs/stager"
+)
+
+// Tally counts for one version, through all its generations.
+type Tally struct {
+	fusefs.Traffic
+	stager.Counters
+}
+
+// generation is one capture of a version, with the parts that each package keeps of it.
+type generation struct {
+	c        *Catalog
+	id       uint32
+	sequence uint64
+	name     source.Name
+	source   *source.Source
+	origin   string // the path at the source, as the template gives it
+
+	data    *cache.Generation
+	fetcher *stager.Version
+	guard   *access.Guard
+	view    *present.View
+	served  *servedGeneration
+	tally   *Tally
+	heat    heat
+
+	// current and awaitsReader mirror the table for the mount's hot path. mirror sets them.
+	current, awaitsReader atomic.Bool
+	lastUsed, lastRead    atomic.Int64
+	unsaved, durable      atomic.Bool
+	saving, shedding      sync.Mutex
+
+	// The rest is guarded by Catalog.mu.
+	rec         record
+	run         *run
+	tasks       []*task // those who wait for it to be filled
+	claimed     bool    // room is set aside for it
+	failure     failure
+	retry, mend backoff
+	readsAtLook int64               // the version's count of reads when rec.LookedAt was set
+	unleased    map[uint32]text.Raw // why a user's lease was refused, perhaps after the user stopped waiting
+}
+
+// failure is how the last attempt to fill a generation ended.
+type failure struct {
+	err  error
+	uid  uint32 // of the user for whom its words were chosen
+	room int64  // that could be had then
+}
+
+// backoff spaces out work that nobody waits for.
+type backoff struct {
+	pause     time.Duration
+	notBefore time.Time
+}
+
+func (b *backoff) wait(now time.Time, pause time.Duration) {
+	b.pause, b.notBefore = pause, now.Add(pause)
+}
+
+// register builds a generation's parts, and enters it in the table.
+func (c *Catalog) register(data *cache.Generation, rec record, root manifest.Attr, state lifecycle.State) *generation {
+	g := &generation{
+		c: c, id: data.ID(), sequence: rec.Sequence, name: rec.name(), origin: string(rec.Path), data: data, rec: rec,
+		source: c.opt.Sources.Get(rec.Kind, string(rec.Source)), unleased: map[uint32]text.Raw{},
+	}
+	g.source.Seen()
+	g.lastUsed.Store(rec.LastUsed.UnixNano())
+	g.durable.Store(rec.Why != "")
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.tallies[g.name] == nil {
+		c.tallies[g.name] = &Tally{}
+	}
+	g.tally = c.tallies[g.name]
+	g.fetcher = c.opt.Stager.Version(data, stager.Origin{
+		Name: g.name, Source: g.source, Real: string(rec.Real), Root: root, ExpandNested: rec.Nested,
+		Counters: &g.tally.Counters, Bases: g.bases, Staleness: staleness{g},
+	})
+	g.fetcher.SetPublication(rec.Publication)
+	g.guard = c.authority.Guard(g.fetcher, g.origin,
+		access.Stored{PerUser: rec.PerUser, Grants: rec.Grants, Verdicts: rec.Verdicts},
+		access.Hooks{Expire: func() { g.view.ExpireGate() }, Changed: func() { g.unsaved.Store(true) }})
+	g.served = &servedGeneration{Guard: g.guard, g: g}
+	g.view = c.presenter.Add(data, fusefs.Entry{Dataset: g.name.Dataset, Name: g.name.Version}, c.layout.pathOf(g.name), g)
+	c.table.Add(lifecycle.Generation{
+		ID: g.id, Name: lifecycle.Name(g.name), Sequence: g.sequence, State: state,
+		Unversioned: !g.source.Versioned(), Frozen: g.frozen(),
+	})
+	c.byID.Store(g.id, g)
+	return g
+}
+
+func refOf(n source.Name) string {
+	if n.Version == "" {
+		return text.Printable(n.Dataset)
+	}
+	return text.Printable(n.Dataset + "@" + n.Version)
+}
+
+func (g *generation) String() string { return refOf(g.name) }
+
+// Current reports whether the generation is what its path means.
+func (g *generation) Current() bool { return g.current.Load() }
+
+// Successor returns the view of the generation that g's path means now, or nil.
+func (g *generation) Successor() *present.View {
+	if next := g.c.current(g.name); next != nil {
+		return next.view
+	}
+	return nil
+}
+
+// PerUser reports whether the source judges each access.
+func (g *generation) PerUser() bool { return g.guard.PerUser() }
+
+// LastUsed returns when it was last staged or read.
+func (g *generation) LastUsed() time.Time { return time.Unix(0, g.lastUsed.Load()) }
+
+// BeingRead reports whether a reader has reached the daemon in the last minute.
+func (g *generation) BeingRead() bool {
+	return g.c.since(time.Unix(0, g.lastRead.Load())) < time.Minute
+}
+
+func (g *generation) touch() { g.lastUsed.Store(g.c.now().UnixNano()) }
+
+func (g *generation) frozen() bool { return g.data.Summary() != nil }
+
+// onlyListed reports whether the generation has an index and nothing else.
+func (g *generation) onlyListed() bool { return !g.frozen() && g.data.Totals().LocalBytes == 0 }
+
+// rootListed reports whether the top directory is known in full. That of an archive is listed last.
+func (g *generation) rootListed() bool {
+	root, _ := g.data.Node(cache.Root)
+	return root.Listed
+}
+
+// empty reports whether the index has nothing but the root.
+func (g *generation) empty() bool {
+	first, err := g.data.Entries(cache.Root, "", 1)
+	return err == nil && len(first) == 0 && !g.rootListed()
+}
+
+// ownsItsName reports whether a generation of unversioned data is called after its own number.
+func (g *generation) ownsItsName() bool {
+	return !g.source.Versioned() && g.name.Version == generationName(g.sequence)
+}
+
+// target returns a reference to the generation's path.
+func (g *generation) target() target {
+	t := target{Name: g.name, src: g.source}
+	if g.source.Kind != source.Template {
+		t.path = g.origin
+	}
+	return t
+}
+
+// isAt reports whether the generation was made from the directory, or the archive, that is at a place now.
+func (g *generation) isAt(p source.Place) bool {
+	root := &g.fetcher.Root
+	if p.Real != g.fetcher.Real || p.Attr.Ino != root.Ino || p.Attr.Type() != root.Type() {
+		return false
+	}
+	return !g.fetcher.IsArchive() || g.frozen() || root.Same(&p.Attr)
+}
+
+const maxBases = 4
+
+// bases returns the dataset's other generations that have data: the same version's, then the newest.
+func (g *generation) bases() []*stager.Version {
+	var sameVersion, others []*stager.Version
+	for _, other := range slices.Backward(g.c.generationsOf(g.name.Dataset)) {
+		usable := other != g && other.source == g.source && !other.data.Lost() && other.data.Totals().LocalBytes > 0
+		switch {
+		case !usable:
+		case other.name == g.name:
+			sameVersion = append(sameVersion, other.fetcher)
+		default:
+			others = append(others, other.fetcher)
+		}
+	}
+	bases := append(sameVersion, others...)
+	return bases[:min(len(bases), maxBases)]
+}

@@ -1,0 +1,81 @@
+package catalog
+
+import (
+	"stagefs/internal/lifecycle"
+	"stagefs/internal/source"
+	"stagefs/internal/text"
+	"stagefs/internal/units"
+)
+
+// This file applies users.max_leased.
+
+func (q *request) leaseIsLimited() bool {
+	limit := q.c.cfg().Users.MaxLeased
+	return q.leasing != nil && !isOperator(q.wish.who) && (limit.Bytes != 0 || limit.Share != 0)
+}
+
+// checkLeaseLimit returns a LimitError if the user would lease too much with the items, as far as they are listed.
+func (q *request) checkLeaseLimit(items []*item) error {
+	if !q.leaseIsLimited() {
+		return nil
+	}
+	c, uid := q.c, q.wish.who.UID
+	leased := map[source.Name]*generation{}
+	c.mu.Lock()
+	for l := range c.leases.All {
+		for _, h := range l.Holds {
+			if g := c.currentLocked(source.Name(h.Name())); g != nil && l.UID == uid {
+				leased[g.name] = g
+			}
+		}
+	}
+	own := c.leases.Get(q.wish.lease)
+	for _, it := range items {
+		it.newlyLeased = it.newlyLeased || own == nil || own.Hold(lifecycle.Name(it.gen.name)) == nil
+		leased[it.gen.name] = it.gen
+	}
+	c.mu.Unlock()
+	var bytes int64
+	for _, g := range leased {
+		bytes += g.data.Totals().Bytes
+	}
+	most := c.cfg().Users.MaxLeased.Of(c.store.Usage().Capacity)
+	if bytes <= most {
+		return nil
+	}
+	last := items[len(items)-1]
+	refusal := limitErrorf("with %s, user %d would lease %s or more, and the limit is %s; release a lease, or read it without one",
+		last.gen, uid, units.Size(bytes), units.Size(most))
+	q.unlease(last, refusal)
+	return refusal
+}
+
+// unlease takes an item off the request's lease, unless an earlier request put it there for a job that may be running.
+func (q *request) unlease(it *item, refusal error) {
+	if !it.newlyLeased {
+		return
+	}
+	c, key := q.c, q.wish.lease
+	c.log.Warn("a version was taken off a lease", "lease", key.ID, "error", refusal)
+	c.mu.Lock()
+	it.gen.unleased[key.UID] = text.Raw("it is not leased: " + refusal.Error())
+	c.dropHoldLocked(key, lifecycle.Name(it.gen.name))
+	c.mu.Unlock()
+	_ = c.saveLease(key) // the lease loop tries again
+}
+
+// leaseWatch returns the check of the limit for an item whose size becomes known as it is listed, or nil.
+func (q *request) leaseWatch(it *item) func() error {
+	if !q.leaseIsLimited() {
+		return nil
+	}
+	checked := int64(-1)
+	return func() error {
+		bytes := it.gen.data.Totals().Bytes
+		if bytes == checked {
+			return nil
+		}
+		checked = bytes
+		return q.checkLeaseLimit([]*item{it})
+	}
+}

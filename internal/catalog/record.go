@@ -1,0 +1,142 @@
+package catalog
+
+import (
+	"encoding/json"
+	"time"
+
+	"stagefs/internal/access"
+	"stagefs/internal/source"
+	"stagefs/internal/text"
+	"stagefs/stager"
+)
+
+// recordFormat is the version of the records and pins that this release writes, and the newest that it reads.
+const recordFormat = 1
+
+// record is what is stored of a generation beside its data.
+type record struct {
+	Format   int      `json:"format"`
+	Dataset  text.Raw `json:"dataset"`
+	Version  text.Raw `json:"version"`
+	Sequence uint64   `json:"sequence,omitempty"` // the generation's number, where it is missing
+
+	Source text.Raw    `json:"source"`
+	Kind   source.Kind `json:"kind"`
+	Path   text.Raw    `json:"path"`
+	Real   text.Raw    `json:"real"`
+	Root   []byte      `json:"root"`
+	Shared bool        `json:"shared"` // ACLs were recorded
+	Nested bool        `json:"expand_nested,omitempty"`
+
+	Pending bool `json:"pending,omitempty"` // no path has ever meant it
+	Retired bool `json:"retired,omitempty"` // no path will again
+
+	// The last order, and whether a restart is to resume it.
+	StagedBy source.Identity `json:"staged_by"`
+	Why      text.Raw        `json:"why,omitempty"`
+	Wanted   bool            `json:"wanted,omitempty"`
+	Insists  bool            `json:"insists,omitempty"` // for a job
+	Partial  bool            `json:"partial,omitempty"`
+	Include  []text.Raw      `json:"include,omitempty"`
+	Exclude  []text.Raw      `json:"exclude,omitempty"`
+
+	Oversize bool `json:"oversize,omitempty"`  // it has data from an order that was not given room
+	LookedAt bool `json:"looked_at,omitempty"` // an archive that was unpacked to be listed, and never read
+	Outdated bool `json:"outdated,omitempty"`  // it was frozen while a lease kept changes at the source out
+
+	Publication string `json:"publication,omitempty"` // the stamp of the one that it came from
+
+	Validated time.Time `json:"validated,omitzero"` // zero until it has been ready
+	Scrubbed  time.Time `json:"scrubbed,omitzero"`
+	LastUsed  time.Time `json:"last_used"`
+
+	Tags     map[string]string `json:"tags,omitempty"`
+	Warnings []text.Raw        `json:"warnings,omitempty"`
+	PerUser  bool              `json:"per_user,omitempty"`
+	Grants   []access.Grant    `json:"grants,omitempty"`
+	Verdicts []access.Verdict  `json:"verdicts,omitempty"`
+}
+
+func (rec *record) name() source.Name {
+	return source.Name{Dataset: string(rec.Dataset), Version: string(rec.Version)}
+}
+
+func (rec *record) filtered() bool { return len(rec.Include)+len(rec.Exclude) > 0 }
+
+// order returns the one that was last carried out.
+func (rec *record) order() order {
+	filter, _ := stager.NewFilter(rec.Include, rec.Exclude) // it took them before
+	return order{who: rec.StagedBy, why: string(rec.Why), job: rec.Wanted && rec.Insists, partial: rec.Partial, filter: filter}
+}
+
+func (g *generation) record() record {
+	g.c.mu.Lock()
+	defer g.c.mu.Unlock()
+	return g.rec
+}
+
+// edit changes the record in memory. The next save or sweep stores it.
+func (g *generation) edit(change func(*record)) {
+	g.c.mu.Lock()
+	defer g.c.mu.Unlock()
+	change(&g.rec)
+	g.unsaved.Store(true)
+}
+
+// save makes the record durable. If that fails, each sweep tries again.
+func (g *generation) save() error {
+	g.saving.Lock()
+	defer g.saving.Unlock()
+	return g.write()
+}
+
+// flush returns once all edits so far are durable, or have failed to be.
+func (g *generation) flush() {
+	g.saving.Lock()
+	defer g.saving.Unlock()
+	if g.unsaved.Load() || !g.durable.Load() {
+		_ = g.write() // a sweep tries again
+	}
+}
+
+func (g *generation) write() error {
+	g.unsaved.Store(false)
+	stored, warnings := g.guard.Stored(), g.fetcher.Warnings()
+	g.c.mu.Lock()
+	g.rec.LastUsed, g.rec.Publication = g.LastUsed(), g.fetcher.Publication()
+	g.rec.PerUser, g.rec.Grants, g.rec.Verdicts = stored.PerUser, stored.Grants, stored.Verdicts
+	if len(warnings) > 0 {
+		g.rec.Warnings = raw(warnings)
+	}
+	rec := g.rec
+	g.c.mu.Unlock()
+	data, err := json.Marshal(&rec)
+	if err == nil {
+		err = g.data.SaveRecord(data)
+	}
+	g.durable.Store(true)
+	if err != nil {
+		g.unsaved.Store(true)
+		g.c.log.Debug("cannot save a version's record yet", "version", g.String(), "error", err)
+	}
+	return err
+}
+
+// saveIfChanged stores a record that is unsaved, or whose time of last use is behind by more
+// than slack. A generation that was only listed is not worth a sync: a power cut may have it.
+func (g *generation) saveIfChanged(slack time.Duration) {
+	if !g.durable.Load() && g.onlyListed() {
+		return
+	}
+	rec := g.record()
+	if g.unsaved.Load() || g.LastUsed().Sub(rec.LastUsed) > slack || rec.Publication != g.fetcher.Publication() {
+		_ = g.save() // the next sweep tries again
+	}
+}
+
+func raw(list []string) (out []text.Raw) {
+	for _, s := range list {
+		out = append(out, text.Raw(s))
+	}
+	return out
+}

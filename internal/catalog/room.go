@@ -1,0 +1,267 @@
+package catalog
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	"stagefs/cache"
+	"stagefs/internal/manifest"
+	"stagefs/internal/space"
+	"stagefs/stager"
+)
+
+// rehearsal finds out, once for all who share a run, whether the rest of it would fail.
+type rehearsal struct {
+	opened, examined sync.Once
+	openErr          error
+
+	digest     string
+	need       int64
+	examineErr error
+}
+
+// need is the room that one task lacks.
+type need struct {
+	*task
+	least, most int64
+}
+
+func newNeed(t *task, round int) *need {
+	s := t.run.shortfall
+	overhead := overheadOf(s)
+	n := &need{task: t, least: s.Least + overhead, most: s.Most + overhead}
+	if round > 1 { // what looked sparse was not
+		n.least = n.most
+	}
+	return n
+}
+
+// overheadOf returns the room that is needed beside that for the data.
+func overheadOf(s stager.Shortfall) int64 {
+	overhead := cache.ListedOverhead(s.Files, s.Bytes)
+	if s.Least < s.Most {
+		overhead += manifest.PieceSize // a hole takes a slot until it has been read
+	}
+	return overhead
+}
+
+// errUnrehearsed means that the plan would evict, which is done only for tasks that are known to succeed.
+var errUnrehearsed = errors.New("not rehearsed")
+
+// errWait means that the room is held by requests that may yet let go of it.
+var errWait = errors.New("waiting for room")
+
+// makeRoom gets the tasks of one filling their room, or evicts nothing.
+func (c *Catalog) makeRoom(ctx context.Context, tasks []*task, round int) error {
+	if tasks[0].looking {
+		return c.roomError(tasks, nil)
+	}
+	var needs []*need
+	for _, t := range tasks {
+		if !slices.ContainsFunc(needs, func(n *need) bool { return n.g == t.g }) {
+			needs = append(needs, newNeed(t, round))
+		}
+	}
+	a := &admission{c: c, filling: tasks[0].filling, tasks: tasks, needs: needs, inUse: map[uint32]string{}, began: c.now()}
+	defer a.setWaiting(false)
+	for ctx.Err() == nil {
+		for _, t := range tasks {
+			if err := t.checkBeforeEvicting(); err != nil {
+				return err
+			}
+		}
+		switch err := a.try(); {
+		case errors.Is(err, errUnrehearsed):
+			a.setWaiting(false)
+			if err := a.rehearse(); err != nil {
+				return err
+			}
+		case errors.Is(err, errWait):
+			a.setWaiting(true)
+			sleep(ctx, 100*time.Millisecond)
+		default:
+			return err
+		}
+	}
+	return ctx.Err()
+}
+
+func (t *task) checkBeforeEvicting() error {
+	if err := t.check(); err != nil || t.beforeEvicting == nil {
+		return err
+	}
+	return t.beforeEvicting()
+}
+
+// admission is one filling's attempt to get room.
+type admission struct {
+	c       *Catalog
+	filling *filling
+	tasks   []*task
+	needs   []*need
+	began   time.Time
+	// inUse has the generations that turned out to be open, with the reason.
+	inUse     map[uint32]string
+	rehearsed bool
+	// spare is the room that would be left if all that may go went, and each need were at its least.
+	spare int64
+}
+
+func (a *admission) setWaiting(waiting bool) {
+	a.c.mu.Lock()
+	defer a.c.mu.Unlock()
+	a.filling.waiting = waiting
+}
+
+// rehearse asks the NAS about all that can be known before the copy: whether the user may open the files,
+// whether the content has the digest, and how much room sparse files take if the answer depends on that.
+func (a *admission) rehearse() error {
+	var uncertain int64
+	for _, n := range a.needs {
+		uncertain += n.most - n.least
+	}
+	for _, n := range a.needs {
+		g, r, once := n.g, n.run, &n.run.rehearsal
+		ctx, cancel := g.whileAnswering(a.c.ctx, a.c.cfg().MissTimeout)
+		defer cancel()
+		once.opened.Do(func() { once.openErr = cause(ctx, g.fetcher.Rehearse(ctx, r.who, r.filter)) })
+		err := once.openErr
+		if !r.who.Equal(n.who) {
+			err = cause(ctx, g.fetcher.Rehearse(ctx, n.who, n.filter))
+		}
+		if err != nil {
+			return err
+		}
+		mayNotFit := n.most > n.least && uncertain > a.spare && !n.partial
+		if n.digest == "" && !mayNotFit {
+			continue
+		}
+		once.examined.Do(func() { once.digest, once.need, once.examineErr = g.fetcher.Examine(ctx, n.who, r.filter) })
+		if once.examineErr != nil {
+			return cause(ctx, once.examineErr)
+		}
+		n.least = once.need + overheadOf(r.shortfall)
+		n.most = n.least
+		if n.digest != "" {
+			if err := g.checkDigest(once.digest, n.digest); err != nil {
+				return err
+			}
+		}
+	}
+	a.rehearsed = true
+	return nil
+}
+
+// try plans, and carries the plan out. A victim that proves to be open makes it plan again, with nothing lost.
+func (a *admission) try() error {
+	c := a.c
+	c.evicting.Lock()
+	defer c.evicting.Unlock()
+	for c.ctx.Err() == nil {
+		if a.overtaken() {
+			return nil
+		}
+		holdings := c.survey(a)
+		request := space.Request{Short: a.needed() - a.room(), Partial: a.tasks[0].partial, Polite: !a.tasks[0].job}
+		plan := holdings.Choose(request)
+		a.spare = holdings.Available() - request.Short
+		switch {
+		case plan.Outcome == space.Wait:
+			return errWait
+		case plan.Outcome == space.DoesNotFit && request.Partial && a.room() >= worthFilling:
+		case plan.Outcome == space.DoesNotFit:
+			return c.roomError(a.tasks, holdings)
+		case len(plan.Steps) > 0 && !a.rehearsed:
+			return errUnrehearsed
+		}
+		// The claims come first, or others' writes would take the room as it comes free.
+		a.claim(a.needed())
+		err := c.takeSteps(plan.Steps, "to make room for "+a.tasks[0].g.String())
+		if err == nil {
+			a.admit(len(plan.Steps) > 0)
+			return nil
+		}
+		a.claim(0)
+		busy, ok := errors.AsType[*InUseError](err)
+		if !ok {
+			return err
+		}
+		a.inUse[busy.ID] = busy.Reason
+	}
+	return c.ctx.Err()
+}
+
+// worthFilling is the free room for which a partial version is run again.
+const worthFilling = 4 << 20
+
+// overtaken reports whether others who wait for the same files have got the room for all of them meanwhile.
+func (a *admission) overtaken() bool {
+	a.c.mu.Lock()
+	defer a.c.mu.Unlock()
+	return !slices.ContainsFunc(a.needs, func(n *need) bool {
+		underWay := n.g.claimed && n.g.run != nil && n.g.run.serves(&n.order)
+		return !underWay && !n.g.data.Ready()
+	})
+}
+
+func (a *admission) needed() (bytes int64) {
+	for _, n := range a.needs {
+		bytes += n.least
+	}
+	return bytes
+}
+
+func (a *admission) room() int64 {
+	own := make([]*cache.Generation, len(a.needs))
+	for i, n := range a.needs {
+		own[i] = n.g.data
+	}
+	return a.c.store.RoomFor(own...)
+}
+
+// claim sets aside up to so many bytes for the needs, in their order.
+func (a *admission) claim(bytes int64) {
+	a.c.mu.Lock()
+	for _, n := range a.needs {
+		n.g.claimed = true
+	}
+	a.c.mu.Unlock()
+	for _, n := range a.needs {
+		share := max(min(n.least, bytes), 0)
+		n.g.data.Claim(share)
+		bytes -= share
+	}
+}
+
+func (a *admission) admit(evicted bool) {
+	if a.tasks[0].partial {
+		a.claim(a.room()) // a claim on room that does not exist would refuse everyone else
+	}
+	a.c.mu.Lock()
+	defer a.c.mu.Unlock()
+	a.filling.admitted = true
+	a.filling.evicted = a.filling.evicted || evicted
+}
+
+// graceForWork is how long a request waits for a command that is about to let go of a generation.
+const graceForWork = 3 * time.Second
+
+// mayWaitForLocked reports whether a request which holds g may yet be refused, or is about to end.
+// Of two requests that both wait, only the older waits for the other, so they never wait in a circle.
+func (a *admission) mayWaitForLocked(g *generation) bool {
+	if len(g.tasks) == 0 && g.run == nil {
+		return a.c.table.Busy(g.id) && a.c.since(a.began) < graceForWork
+	}
+	admitted := slices.ContainsFunc(g.tasks, func(t *task) bool { return t.filling.admitted })
+	onlyOlderWaiters := g.run == nil && !slices.ContainsFunc(g.tasks, func(t *task) bool {
+		return !t.filling.waiting || t.filling.number > a.filling.number
+	})
+	return g.source.Up() && !admitted && !onlyOlderWaiters
+}
+
+func (a *admission) owns(g *generation) bool {
+	return slices.ContainsFunc(g.tasks, func(t *task) bool { return t.filling == a.filling })
+}

@@ -1,0 +1,150 @@
+// Package lease keeps the leases on generations, their files, and the rules for when each is alive:
+// by time, by process or by Slurm job.
+//
+// What a lease forbids is the business of package lifecycle.
+package lease
+
+import (
+	"regexp"
+	"slices"
+	"time"
+
+	"stagefs/internal/api"
+	"stagefs/internal/lifecycle"
+	"stagefs/internal/text"
+)
+
+// Format is the version of the lease files that this release writes, and the newest that it reads.
+const Format = 1
+
+const (
+	// MaxName is the length of the longest name.
+	MaxName = 256
+	// MaxPerUser is the most leases that one user may have.
+	MaxPerUser = 1024
+	// maxAttached bounds the further processes of one lease.
+	maxAttached = 64
+)
+
+// Key names a lease.
+type Key = lifecycle.LeaseKey
+
+// Lease is a job's hold on generations, as it is stored.
+type Lease struct {
+	Format int      `json:"format"`
+	UID    uint32   `json:"uid"`
+	ID     text.Raw `json:"id"`
+	Job    string   `json:"job,omitempty"`
+	// Process, if set, took the lease, which then lasts while it or one of Attached lives.
+	Process  Process       `json:"process,omitzero"`
+	Attached []Process     `json:"attached,omitempty"`
+	TTL      time.Duration `json:"ttl_ns"`
+	Taken    time.Time     `json:"taken"`
+	Expires  time.Time     `json:"expires"`
+	Holds    []Hold        `json:"holds"`
+}
+
+// Hold is one generation of a lease.
+type Hold struct {
+	Dataset text.Raw `json:"dataset"`
+	Version text.Raw `json:"version"`
+	// Generation is 0 in the oldest files, which hold what the name meant when they were read.
+	Generation uint32 `json:"generation,omitempty"`
+	// Scopes is empty in those files too, and then the hold is on all of the version.
+	Scopes []Scope `json:"scopes,omitempty"`
+	// Before is the version's traffic when it was added, or nil if an earlier process did that.
+	Before *api.Traffic `json:"-"`
+}
+
+// Scope is the files that one request asked to have staged: all, if it has no patterns.
+type Scope struct {
+	Include []text.Raw `json:"include,omitempty"`
+	Exclude []text.Raw `json:"exclude,omitempty"`
+	Partial bool       `json:"partial,omitempty"`
+	// Refused says that they did not fit, so that the lease holds no room for them.
+	Refused bool `json:"refused,omitempty"`
+}
+
+// All reports whether the scope is the whole version.
+func (s Scope) All() bool { return len(s.Include)+len(s.Exclude) == 0 }
+
+// SameFiles reports whether two scopes have the same patterns.
+func (s Scope) SameFiles(other Scope) bool {
+	return slices.Equal(s.Include, other.Include) && slices.Equal(s.Exclude, other.Exclude)
+}
+
+// Key returns the lease's name.
+func (l *Lease) Key() Key { return Key{UID: l.UID, ID: string(l.ID)} }
+
+// Name returns the path that the hold keeps.
+func (h *Hold) Name() lifecycle.Name {
+	return lifecycle.Name{Dataset: string(h.Dataset), Version: string(h.Version)}
+}
+
+// Hold returns the lease's hold under a name, or nil.
+func (l *Lease) Hold(name lifecycle.Name) *Hold {
+	for i := range l.Holds {
+		if l.Holds[i].Name() == name {
+			return &l.Holds[i]
+		}
+	}
+	return nil
+}
+
+// maxScopes bounds a hold's scopes. Beyond it they count as the whole version.
+const maxScopes = 64
+
+func (h *Hold) addScope(s Scope) {
+	for i := range h.Scopes {
+		if have := &h.Scopes[i]; have.SameFiles(s) {
+			have.Partial = have.Partial || s.Partial
+			have.Refused = have.Refused && !s.Partial
+			return
+		}
+	}
+	if len(h.Scopes) == maxScopes {
+		h.Scopes = []Scope{{Partial: true}}
+		return
+	}
+	h.Scopes = append(h.Scopes, s)
+}
+
+// OfJob returns the name of a Slurm job's own lease.
+func OfJob(job string) text.Raw { return text.Raw("slurm-" + job) }
+
+var jobPattern = regexp.MustCompile(`^[0-9A-Za-z_.+-]{1,64}$`)
+
+// ValidJob reports whether a word can be a job's ID.
+func ValidJob(job string) bool { return jobPattern.MatchString(job) }
+
+// EndsWith reports whether a lease is a job's own or its command's. One that a user has named outlives the job.
+func (l *Lease) EndsWith(job string) bool {
+	return l.Job == job && (l.ID == OfJob(job) || l.tied())
+}
+
+func (l *Lease) tied() bool { return l.Process != Process{} }
+
+// Signs tells whether processes and jobs still run.
+type Signs struct {
+	Alive func(Process) bool
+	// Running reports whether Slurm has a step of the job here, and whether a process at least says that it belongs to it.
+	Running func(job string) (step, claimed bool)
+}
+
+// Lasts reports whether a lease is still in force. longest is the limit on its user's leases, or 0.
+// Only a real step of a job keeps one beyond that limit, since anyone can claim to be in a job.
+func (l *Lease) Lasts(now time.Time, longest time.Duration, signs Signs) bool {
+	overdue := longest > 0 && now.Sub(l.Taken) > longest
+	switch {
+	case !l.tied() && !now.After(l.Expires):
+		return true
+	case l.tied() && !signs.Alive(l.Process) && !slices.ContainsFunc(l.Attached, signs.Alive):
+		return false
+	case l.tied() && !overdue:
+		return true
+	case l.Job == "":
+		return false
+	}
+	step, claimed := signs.Running(l.Job)
+	return step || claimed && !overdue
+}

@@ -1,0 +1,156 @@
+// Package present owns how each generation is shown to the kernel: by the main
+// mount alone, or by a sealed mount over it. It attaches and detaches mounts,
+// warms the kernel's caches, tells whether a generation is in use, and makes the
+// kernel forget one that has lost its name.
+//
+// Callers say what has changed, and one reconciler brings the mounts in line with Choose.
+package present
+
+import (
+	"context"
+	"log/slog"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"stagefs/fusefs"
+	"stagefs/internal/manifest"
+)
+
+// Mode is a way of showing a generation. Its value is the word that status uses.
+type Mode string
+
+// The modes.
+const (
+	Main   Mode = "main"
+	Sealed Mode = "sealed"
+)
+
+// Facts is what the choice of a mode rests on.
+type Facts struct {
+	// Summary is nil unless the generation is frozen, has its data and is what its path means.
+	Summary     *manifest.Summary
+	PerUser     bool // the source judges each access
+	SealEnabled bool
+	Passthrough bool
+}
+
+// Choose returns the best mode that keeps the promises. A sealed mount sees no
+// opens, so it can ask the source for no verdict, and it has no passthrough for large files.
+func Choose(f Facts) Mode {
+	if f.Summary == nil || !f.SealEnabled {
+		return Main
+	}
+	needsVerdicts := f.PerUser || f.Summary.Judged > 0
+	mostlySmall := f.Summary.LargeBytes <= f.Summary.Bytes/10
+	if needsVerdicts || f.Passthrough && !mostlySmall {
+		return Main
+	}
+	return Sealed
+}
+
+// Options says what a presenter works with.
+type Options struct {
+	// Single says that the mount has one generation at its root.
+	Single bool
+	// Seal and Warm return the settings of those names.
+	Seal, Warm func() bool
+	Now        func() time.Time
+	// Spawn runs work on a goroutine, with a context that ends at shutdown. It reports false after shutdown.
+	Spawn func(work func(context.Context)) bool
+	Log   *slog.Logger
+}
+
+// Presenter has a view of each generation.
+type Presenter struct {
+	opt     Options
+	started chan struct{}
+	mounts  *fusefs.Server // set before started is closed
+	wake    chan struct{}
+
+	mu    sync.Mutex // held across nothing else
+	views map[*View]bool
+}
+
+// New returns a presenter, which can be given views before it is started.
+func New(opt Options) *Presenter {
+	return &Presenter{opt: opt, started: make(chan struct{}), wake: make(chan struct{}, 1), views: map[*View]bool{}}
+}
+
+// server returns the mount's server. A request can arrive from it a moment before Start.
+func (p *Presenter) server() *fusefs.Server {
+	<-p.started
+	return p.mounts
+}
+
+const (
+	// sealedAtStart bounds the start-up time. The reconciler seals the others.
+	sealedAtStart = 16
+	retryInterval = 250 * time.Millisecond
+)
+
+// Start seals the ready versions that were used last, and starts the reconciler.
+// After a takeover readers are waiting, so that does all of the sealing.
+func (p *Presenter) Start(server *fusefs.Server, takenOver bool) {
+	p.mounts = server
+	close(p.started)
+	ready := slices.DeleteFunc(p.all(), func(v *View) bool { return v.wanted() != Sealed })
+	slices.SortFunc(ready, func(a, b *View) int { return b.subject.LastUsed().Compare(a.subject.LastUsed()) })
+	for i, v := range ready[:min(len(ready), fusefs.MaxSealed)] {
+		if i < sealedAtStart && !takenOver {
+			v.reconcile()
+		} else {
+			v.due.Store(true)
+		}
+	}
+	p.opt.Spawn(p.reconcileLoop)
+}
+
+func (p *Presenter) all() []*View {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return slices.Collect(maps.Keys(p.views))
+}
+
+func (p *Presenter) reconcileLoop(ctx context.Context) {
+	tick := time.NewTicker(retryInterval)
+	defer tick.Stop()
+	for {
+		for _, v := range p.all() {
+			if ctx.Err() == nil && (v.due.Load() || v.lostItsMount()) {
+				v.reconcile()
+			}
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-p.wake:
+		case <-tick.C:
+		}
+	}
+}
+
+// ExpireDataset makes the kernel read a dataset's gate again, or with "" the root's.
+func (p *Presenter) ExpireDataset(dataset string) { p.server().ExpireDataset(dataset) }
+
+// Withdraw makes the kernel forget the paths of generations that have lost their names,
+// so that the next lookup finds what they mean now. Open files stay as they are.
+func (p *Presenter) Withdraw(views ...*View) error {
+	var entries []fusefs.Entry
+	var told []*View
+	for _, v := range views {
+		v.StopWarming()
+		if v.occupiesPath() {
+			entries = append(entries, v.entry)
+			told = append(told, v)
+		}
+	}
+	if err := p.server().ForgetAll(entries); err != nil {
+		return err
+	}
+	for _, v := range told {
+		v.withdrawn.Store(true)
+	}
+	return nil
+}

@@ -1,0 +1,215 @@
+package present
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"stagefs/cache"
+	"stagefs/fusefs"
+)
+
+// Subject is what a view asks about its generation. No method may wait for the source or for a mount.
+type Subject interface {
+	// Current reports whether the generation is what its path means.
+	Current() bool
+	// Successor returns the view of the generation that the path means now, or nil.
+	Successor() *View
+	PerUser() bool
+	LastUsed() time.Time
+	// BeingRead reports whether a reader has reached the daemon lately.
+	BeingRead() bool
+}
+
+// View is how one generation is shown.
+type View struct {
+	p       *Presenter
+	data    *cache.Generation
+	entry   fusefs.Entry
+	path    string
+	subject Subject
+
+	due       atomic.Bool // for the reconciler
+	wasSealed atomic.Bool
+	withdrawn atomic.Bool
+	warmNext  atomic.Bool
+	warming   atomic.Pointer[warming]
+
+	mu       sync.Mutex // held while its mount is attached or detached
+	detached bool       // for an eviction that has not been called off
+}
+
+// Add returns the view of a generation that is, or will be, at path. The main mount shows it until Changed is called.
+func (p *Presenter) Add(data *cache.Generation, entry fusefs.Entry, path string, subject Subject) *View {
+	v := &View{p: p, data: data, entry: entry, path: path, subject: subject}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.views[v] = true
+	return v
+}
+
+// Remove forgets the view of a generation that has been dropped.
+func (v *View) Remove() {
+	v.p.mu.Lock()
+	defer v.p.mu.Unlock()
+	delete(v.p.views, v)
+}
+
+// Mode returns how the generation is shown now.
+func (v *View) Mode() Mode {
+	if v.p.server().Sealed(v.data.ID()) {
+		return Sealed
+	}
+	return Main
+}
+
+func (v *View) wanted() Mode {
+	facts := Facts{PerUser: v.subject.PerUser(), SealEnabled: v.p.opt.Seal(), Passthrough: v.p.server().Passthrough()}
+	if v.subject.Current() && !v.data.Evicted() {
+		facts.Summary = v.data.Summary()
+	}
+	return Choose(facts)
+}
+
+// lostItsMount is true after the kernel was told late to forget an earlier generation at the same path.
+func (v *View) lostItsMount() bool { return v.wasSealed.Load() && v.Mode() != Sealed }
+
+// Changed has the reconciler look at the view, and with warm fill the kernel's caches once the
+// generation has its name. It does not wait: attaching a mount takes the lock of the version's
+// directory, which a reader who waits for the caller may hold.
+func (v *View) Changed(warm bool) {
+	if warm {
+		v.warmNext.Store(true)
+	}
+	v.due.Store(true)
+	select {
+	case v.p.wake <- struct{}{}:
+	default:
+	}
+}
+
+// Show reconciles the view now, and returns nil if its path then leads to the generation.
+func (v *View) Show(ctx context.Context) error {
+	v.reconcile()
+	return v.p.server().Reaches(ctx, v.data, v.path)
+}
+
+func (v *View) reconcile() {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	v.due.Store(false)
+	if v.detached || !v.subject.Current() {
+		v.wasSealed.Store(false)
+		return
+	}
+	if v.wanted() == Sealed {
+		v.seal()
+	}
+	v.wasSealed.Store(v.Mode() == Sealed)
+	if v.data.Ready() && v.warmNext.Swap(false) && v.p.opt.Warm() {
+		v.startWarming()
+	}
+}
+
+func (v *View) seal() {
+	err := v.p.server().Seal(v.data, v.path)
+	switch {
+	case errors.Is(err, fusefs.ErrBusy):
+		v.due.Store(true) // until nothing in it is open
+	case err != nil && !errors.Is(err, context.Canceled):
+		v.p.opt.Log.Warn("cannot seal a version; the main mount serves it", "path", v.path, "error", err)
+	}
+}
+
+// Unseal leaves a version to the main mount at once, whatever is open in it, and has the kernel forget its entries.
+func (v *View) Unseal() error {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	return v.p.server().Forget(v.entry.Dataset, v.entry.Name)
+}
+
+// ExpireGate makes the kernel read the generation's grants again.
+func (v *View) ExpireGate() { v.p.server().ExpireVersion(v.data) }
+
+// Known reports whether the kernel may still send requests about the generation.
+func (v *View) Known() bool { return v.p.server().Knows(v.data.ID()) }
+
+// occupiesPath reports whether the kernel may still have a generation that has lost its name under
+// that name. Once the successor is in the kernel's hands, telling it again would only unseal that.
+func (v *View) occupiesPath() bool {
+	if v.p.opt.Single || v.withdrawn.Load() || !v.Known() {
+		return false
+	}
+	next := v.subject.Successor()
+	return next == nil || !next.Known()
+}
+
+// HasOpen reports whether the main mount has a file or directory of the generation open, if only for warming.
+func (v *View) HasOpen() bool {
+	server := v.p.server()
+	// A crash on a kernel that cannot resend may have lost a close, so there an idle version is let go in the end.
+	closeWasLost := server.MayHaveLostRequests() && v.p.opt.Now().Sub(v.subject.LastUsed()) > time.Hour
+	return server.HasOpen(v.data.ID()) && !closeWasLost
+}
+
+// ErrInUse refuses to detach a view.
+var ErrInUse = fusefs.ErrBusy
+
+// readElsewhereError is ErrInUse for a sealed mount whose use cannot be seen from here.
+type readElsewhereError struct{}
+
+func (readElsewhereError) Error() string { return "it is being read in another mount namespace" }
+func (readElsewhereError) Unwrap() error { return ErrInUse }
+
+// inUse reports whether something is open, as far as that can be seen without unmounting.
+func (v *View) inUse() bool {
+	v.StopWarming()
+	// The kernel tells of a close a moment after it.
+	for range 10 {
+		outlivesItsPath := !v.p.opt.Single && !v.subject.Current() && v.Mode() == Sealed
+		if !v.HasOpen() && !outlivesItsPath {
+			return false
+		}
+		time.Sleep(5 * time.Millisecond)
+	}
+	return true
+}
+
+// CanDetach returns the error that Detach would, and detaches nothing.
+func (v *View) CanDetach() error {
+	if v.inUse() || v.subject.Current() && v.p.server().Busy(v.data, v.path) {
+		return ErrInUse
+	}
+	return nil
+}
+
+// Detach removes the sealed mount before an eviction, or returns ErrInUse.
+// The view then stays with the main mount, until Reattach.
+func (v *View) Detach() error {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if v.inUse() {
+		return ErrInUse
+	}
+	if v.subject.Current() {
+		lingers, err := v.p.server().Unseal(v.data, v.path)
+		if err != nil {
+			return err
+		}
+		if lingers && v.subject.BeingRead() {
+			return readElsewhereError{}
+		}
+	}
+	v.detached = true
+	return nil
+}
+
+// Reattach undoes Detach.
+func (v *View) Reattach() {
+	v.mu.Lock()
+	v.detached = false
+	v.mu.Unlock()
+	v.Changed(false)
+}
