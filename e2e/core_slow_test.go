@@ -1,0 +1,42 @@
+//go:build slow
+
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"stagefs/internal/api"
+	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testenv"
+)
+
+func TestSlowFindOfAHugeTreeEvictsNothing(t *testing.T) { checkFindOfALargeTree(t, 160_000) }
+
+func TestSlowStatOfManyVersionsUsesNothingUp(t *testing.T) {
+	testenv.NeedRoot(t)
+	t.Parallel()
+	const versions = 8300 // more than a node has generations
+	local := testenv.TempDir(t)
+	n := startNode(t, unsealedConfig, "--source", local+"/{dataset}/{version}")
+	n.ready("resident", smallFiles)
+	n.write("sets/read/v1/file", "data")
+	n.write("sets/staged/v1/file", "data")
+	var names []string
+	for i := range versions {
+		name := fmt.Sprintf("run%d/step%d", i/100, i)
+		n.must(os.MkdirAll(filepath.Join(local, name), 0o755))
+		names = append(names, name)
+	}
+	for _, look := range [][]string{{"stat", "-c", ""}, {"ls"}} {
+		c := harness.Command{Program: look[0], Args: append(look[1:], names...), Dir: n.Path(), User: &labStranger}
+		if r := harness.Run(t, c); r.Code != 0 {
+			t.Errorf("%s exits %d: %.200s", look[0], r.Code, r.Stderr)
+		}
+	}
+	n.wantFile(n.mounted("read", "file"), "data")
+	n.wantFile(n.stageAs(labOwner, "staged@v1")+"/file", "data")
+	n.wantState(api.Ready, "resident@v1")
+}
