@@ -107,6 +107,7 @@ func (a *actor) evict(ref string) error {
 
 func (a *actor) pin(v *version) error {
 	a.pins = append(a.pins, v)
+	v.stagings.add(now())
 	_, err := a.h.node.Client.Pin(a.h.ctx(), a.about(v.String()))
 	a.logf("pin %s: %s", v, outcome(err))
 	return err

@@ -18,6 +18,11 @@ const (
 func (h *history) burst() {
 	focus := []*version{pick(h.dice, h.versions), pick(h.dice, h.versions)}
 	h.logf("", "a burst, mostly on %v", focus)
+	for _, v := range h.versions {
+		if v.isArchive() {
+			v.stagings.add(now()) // any reader may start that
+		}
+	}
 	// The source changes at the actors' pace, whatever the speed of the machine.
 	steps := make(chan struct{}, len(h.actors)*stepsPerBurst)
 	var actors, others sync.WaitGroup

@@ -14,8 +14,8 @@ func (h *history) change(dice *rand.Rand, v *version) {
 	files := o.states.present()
 	name := pick(dice, files.names())
 	newName := path.Join(pick(dice, treeDirs), fmt.Sprintf("new%d", now()))
-	// The large file stays, so that the cache fills, and no directory is left empty.
-	spare := files[name].size != largeSize && len(files.in(path.Dir(name))) > 1
+	// No directory is left empty, since an archive would then lack it.
+	spare := name != largeFile && len(files.in(path.Dir(name))) > 1
 	switch roll := dice.IntN(8); {
 	case v.isLink() && roll < 4:
 		h.repoint(v)
@@ -31,10 +31,7 @@ func (h *history) change(dice *rand.Rand, v *version) {
 	case roll < 6:
 		h.applyChange(v, "rewrite "+name, func() error { return o.rewrite(name) })
 	default:
-		c := newContent(files[name].size)
-		if c.size != largeSize {
-			c.size++
-		}
+		c := newContent(min(files[name].size+1, maxFileSize))
 		h.applyChange(v, fmt.Sprintf("replace %s by %s", name, c), func() error { return o.put(name, c) })
 	}
 }
@@ -52,7 +49,7 @@ func (h *history) changeSplit(v *version) string {
 }
 
 func (h *history) replaceWhole(v *version) {
-	files := newTree()
+	files := newTree(h.node.largeBytes)
 	h.applyChange(v, "replace all", func() error { return v.leadsTo.present().replaceWhole(files) })
 }
 

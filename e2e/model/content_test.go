@@ -13,10 +13,10 @@ import (
 )
 
 const (
-	// largeSize is more than one piece of the cache.
-	largeSize  = 2<<20 + 5
-	headerSize = 12
-	bodyShifts = 1 << 16
+	// maxFileSize is more than one piece of the cache.
+	maxFileSize = 2<<20 + 5
+	headerSize  = 12
+	bodyShifts  = 1 << 16
 )
 
 // content is one state of a file. Its bytes are these three numbers, and then noise that body selects.
@@ -26,7 +26,7 @@ type content struct{ stamp, body, size uint32 }
 var (
 	lastStamp atomic.Uint32
 	noise     = sync.OnceValue(func() []byte {
-		data := make([]byte, largeSize+bodyShifts)
+		data := make([]byte, maxFileSize+bodyShifts)
 		_, _ = rand.NewChaCha8([32]byte{}).Read(data) // it cannot fail
 		return data
 	})
@@ -49,7 +49,7 @@ func (c content) noise() []byte { return noise()[c.body%bodyShifts:][:c.size-hea
 
 // parseContent reports false for bytes that are short, long, damaged or a mix of two states.
 func parseContent(data []byte) (content, bool) {
-	if len(data) < headerSize || len(data) > largeSize {
+	if len(data) < headerSize || len(data) > maxFileSize {
 		return content{}, false
 	}
 	c := content{binary.BigEndian.Uint32(data), binary.BigEndian.Uint32(data[4:]), binary.BigEndian.Uint32(data[8:])}
@@ -64,10 +64,13 @@ const splitDir = "train"
 
 var treeDirs = []string{".", splitDir, "val"}
 
-func newTree() tree {
+// largeFile makes up most of a version. It is never renamed or removed, so that the cache fills.
+const largeFile = "train/large"
+
+func newTree(largeBytes uint32) tree {
 	return tree{
-		"top": newContent(700), "train/a": newContent(3000), "train/b": newContent(70 << 10),
-		"train/large": newContent(largeSize), "val/c": newContent(5000),
+		"top": newContent(700), "train/a": newContent(3000), "train/b": newContent(20 << 10),
+		largeFile: newContent(largeBytes), "val/c": newContent(5000),
 	}
 }
 

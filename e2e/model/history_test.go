@@ -39,11 +39,17 @@ type history struct {
 
 func newHistory(t *testing.T, n *node, results *tally, seed uint64) *history {
 	h := &history{
-		library: newLibrary(t, n.dir, seed), t: t, node: n, results: results, seed: seed,
+		library: newLibrary(t, n, seed), t: t, node: n, results: results, seed: seed,
 		dice: rand.New(rand.NewPCG(seed, 0)), violations: map[invariant]string{},
 	}
 	h.root = newActor(h, "root", 0, byClient)
-	h.actors = []*actor{h.root, newActor(h, "ann", 61001, byCommand), newActor(h, "bob", 61002, byCommand), newActor(h, "for-cy", 61003, byClient)}
+	// A command costs several times what the client does, so the second user takes turns.
+	h.actors = []*actor{
+		h.root,
+		newActor(h, "ann", 61001, byCommand),
+		newActor(h, "bob", 61002, pick(h.dice, []channel{byCommand, byClient})),
+		newActor(h, "cy", 61003, byClient),
+	}
 	return h
 }
 
@@ -101,6 +107,13 @@ func (h *history) broken() bool {
 	return len(h.violations) > 0
 }
 
+// spoiledNode reports whether the history has left something that the next would trip over.
+func (h *history) spoiledNode() bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.violations[leaseEnds] != "" || h.violations[daemonResponds] != ""
+}
+
 // report fails the test for each violation. It prints the history if no earlier one broke the same invariants.
 func (h *history) report() {
 	h.mu.Lock()
@@ -136,6 +149,7 @@ func (h *history) settle() {
 	h.check(daemonResponds, atRest, "staging does not end")
 	for _, v := range h.withOversize() {
 		v.interruptions.Store(0)
+		v.stagings.reset()
 	}
 }
 
@@ -177,11 +191,13 @@ func (h *history) drop(ref string) {
 func (h *history) clear() {
 	h.releaseAll()
 	h.settle()
+	var evictions sync.WaitGroup
 	for _, s := range h.onNode() {
 		if s.LocalBytes > 0 {
-			h.drop(string(s.Path))
+			evictions.Go(func() { h.drop(string(s.Path)) })
 		}
 	}
+	evictions.Wait()
 }
 
 func (h *history) restart(how restart) {

@@ -17,6 +17,8 @@ type hold struct {
 	version  *version
 	path     string
 	returned moment
+	// asOf is when the request began, or the staging that it may have joined.
+	asOf moment
 
 	files    tree                // the staged files, as first read
 	listings map[string][]string // by directory, as first listed
@@ -26,7 +28,7 @@ type hold struct {
 
 func (a *actor) newHold(try attempt, v *version, path string) *hold {
 	return &hold{
-		attempt: try, actor: a, version: v, path: path, returned: now(),
+		attempt: try, actor: a, version: v, path: path, returned: now(), asOf: v.stagings.earliest(try.began),
 		files: tree{}, listings: map[string][]string{}, learnedIn: a.h.node.epoch.Load(),
 	}
 }
@@ -119,7 +121,7 @@ func (l *hold) learn(name string, got content, err error) {
 	}
 	l.files[name] = got
 	if l.wantsPresent() {
-		present := l.version.had(name, got, l.began, now())
+		present := l.version.had(name, got, l.asOf, now())
 		l.verdict(stagedIsPresent, present, "%s/%s is %s, which had gone before the command began", l.path, name, got)
 	}
 }

@@ -79,6 +79,7 @@ func (a *actor) startJob(r request) {
 	}
 	path := strings.TrimSpace(j.lines.Text())
 	a.logf("... its command has %s", path)
+	try.succeeded()
 	j.hold = a.newHold(try, r.versions[0], path)
 	a.job = j
 }

@@ -81,8 +81,8 @@ func runOnOneNode(t *testing.T, results *tally, from, to uint64) {
 	for _, h := range histories {
 		h.run()
 		h.report()
-		if !n.Running() {
-			t.Fatalf("the daemon is gone after seed %d", h.seed)
+		if h.spoiledNode() {
+			t.Fatalf("the daemon is unfit for more histories after seed %d", h.seed)
 		}
 	}
 }

@@ -15,20 +15,22 @@ import (
 )
 
 const (
-	// tightCapacity holds three or four of a history's versions, and never the oversize one.
-	tightCapacity = 12 << 20
 	roomyCapacity = 1 << 30
 	maxQueued     = 12
 )
 
+// tightCapacity holds the index and three or four of a history's five datasets.
+func tightCapacity(largeBytes uint32) int64 { return 2<<20 + int64(largeBytes)*9/2 }
+
 // node is a daemon, with its cache and its source on a tmpfs.
 type node struct {
 	*harness.Process
-	dir      string
-	capacity int64
-	config   string
-	oversize *version // shared by its histories, and never changed
-	resends  bool     // the kernel repeats the requests that a killed process had taken
+	dir        string
+	capacity   int64
+	largeBytes uint32 // the size of each version's large file
+	config     string
+	oversize   *version // shared by its histories, and never changed
+	resends    bool     // the kernel repeats the requests that a killed process had taken
 
 	lifecycle sync.Mutex // keeps starting, stopping and killing apart
 	// epoch goes up before and after each restart, so it is odd during one.
@@ -37,9 +39,13 @@ type node struct {
 
 // newNode makes the nth node. Every fourth has room for everything.
 func newNode(t *testing.T, nth uint64) *node {
-	n := &node{dir: filepath.Join(testenv.TempDir(t), "node"), capacity: tightCapacity}
+	n := &node{dir: filepath.Join(testenv.TempDir(t), "node"), largeBytes: 512 << 10}
 	must(t, os.Mkdir(n.dir, 0o755))
 	must(t, syscall.Mount("model", n.dir, "tmpfs", 0, "mode=755"))
+	if nth%8 == 0 {
+		n.largeBytes = maxFileSize // which costs too much time for all
+	}
+	n.capacity = tightCapacity(n.largeBytes)
 	if nth%4 == 3 {
 		n.capacity = roomyCapacity
 	}
@@ -48,7 +54,7 @@ func newNode(t *testing.T, nth uint64) *node {
 	// A version that turned hot would be staged, and evict others, at a time of the daemon's choosing.
 	n.config = fmt.Sprintf("capacity = \"%d\"\nengine = %q\nseal = %v\nhot_files = 0\n[users]\nmax_queued = %d\n",
 		n.capacity, engine, seal, maxQueued)
-	n.oversize = newOversize(t, n.dir)
+	n.oversize = newOversize(t, n)
 	return n
 }
 

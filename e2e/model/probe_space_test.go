@@ -21,9 +21,13 @@ func (h *history) readyPaths() (paths []string) {
 // It returns their paths.
 func (h *history) fillWithout(v *version) []string {
 	h.releaseAll()
-	h.drop(v.String())
 	h.drop(h.node.oversize.String())
-	// Versions of one dataset share files, so it takes several datasets.
+	// With another version of its dataset in the cache, v would share that one's files and need no room.
+	for _, other := range h.versions {
+		if other.dataset == v.dataset {
+			h.drop(other.String())
+		}
+	}
 	for _, other := range h.versions {
 		if other.dataset != v.dataset {
 			h.root.mustStage(of(other))

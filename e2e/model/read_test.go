@@ -30,7 +30,7 @@ func (a *actor) pathTo(v *version) string {
 	return pick(a.dice, append([]string{filepath.Join(a.h.node.Mount, v.name, "current")}, a.paths[v]...))
 }
 
-var buffers = sync.Pool{New: func() any { return new([largeSize + 1]byte) }}
+var buffers = sync.Pool{New: func() any { return new([maxFileSize + 1]byte) }}
 
 var errGarbled = errors.New("the bytes are no state of any file")
 
@@ -40,7 +40,7 @@ func readContent(path string) (content, error) {
 		return content{}, err
 	}
 	defer f.Close()
-	buffer := buffers.Get().(*[largeSize + 1]byte)
+	buffer := buffers.Get().(*[maxFileSize + 1]byte)
 	defer buffers.Put(buffer)
 	n, err := io.ReadFull(f, buffer[:])
 	if err != nil && !errors.Is(err, io.ErrUnexpectedEOF) && !errors.Is(err, io.EOF) {

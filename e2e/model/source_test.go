@@ -87,10 +87,11 @@ type dataset struct {
 // version is what a reference names. Unversioned data is one version with an empty name.
 type version struct {
 	*dataset
-	label   string
-	source  string    // its path at the source, which may be a link
-	origins []*origin // more than one if it is a link: all that it may lead to
-	leadsTo timeline[*origin]
+	label    string
+	source   string    // its path at the source, which may be a link
+	origins  []*origin // more than one if it is a link: all that it may lead to
+	leadsTo  timeline[*origin]
+	stagings stagings
 }
 
 func (v *version) String() string {
@@ -124,7 +125,8 @@ type library struct {
 	latest   *version // a link beside the versions of the first dataset, which only a probe moves
 }
 
-func newLibrary(t *testing.T, dir string, seed uint64) library {
+func newLibrary(t *testing.T, n *node, seed uint64) library {
+	dir := n.dir
 	name := func(word string) string { return fmt.Sprintf("%s%d", word, seed) }
 	set := &dataset{name: name("set"), versions: []string{"stable", "v1", "v2"}}
 	other := &dataset{name: name("other"), versions: []string{"v1"}}
@@ -132,9 +134,9 @@ func newLibrary(t *testing.T, dir string, seed uint64) library {
 	notes, daily := &dataset{name: name("notes")}, &dataset{name: name("daily")}
 	in := func(d *dataset, entry string) string { return filepath.Join(dir, "sets", d.name, entry) }
 
-	v1 := newOrigin(t, in(set, "v1"), newTree())
+	v1 := newOrigin(t, in(set, "v1"), newTree(n.largeBytes))
 	v2 := newLinkedCopy(t, in(set, "v2"), v1)
-	monday := newOrigin(t, filepath.Join(dir, "days", name("monday"), "data"), newTree())
+	monday := newOrigin(t, filepath.Join(dir, "days", name("monday"), "data"), newTree(n.largeBytes))
 	tuesday := newLinkedCopy(t, filepath.Join(dir, "days", name("tuesday"), "data"), monday)
 	archive := "v1" + []string{".tar", ".tar.gz", ".zip"}[seed%3]
 	return library{
@@ -142,9 +144,9 @@ func newLibrary(t *testing.T, dir string, seed uint64) library {
 			newVersion(set, "v1", v1),
 			newVersion(set, "v2", v2),
 			newLink(t, set, "stable", in(set, "stable"), v1, v2),
-			newVersion(other, "v1", newOrigin(t, in(other, "v1"), newTree())),
-			newVersion(pack, "v1", newOrigin(t, in(pack, archive), newTree())),
-			newVersion(notes, "", newOrigin(t, filepath.Join(dir, "flat", notes.name), newTree())),
+			newVersion(other, "v1", newOrigin(t, in(other, "v1"), newTree(n.largeBytes))),
+			newVersion(pack, "v1", newOrigin(t, in(pack, archive), newTree(n.largeBytes))),
+			newVersion(notes, "", newOrigin(t, filepath.Join(dir, "flat", notes.name), newTree(n.largeBytes))),
 			newLink(t, daily, "", filepath.Join(dir, "flat", daily.name), monday, tuesday),
 		},
 		latest: newLink(t, set, "latest", in(set, "latest"), v1, v2),
@@ -152,13 +154,13 @@ func newLibrary(t *testing.T, dir string, seed uint64) library {
 }
 
 // newOversize makes a version of which not even the split fits a tight cache.
-func newOversize(t *testing.T, dir string) *version {
-	files := newTree()
-	for i := range tightCapacity / largeSize {
-		files[fmt.Sprintf("%s/large%d", splitDir, i)] = newContent(largeSize)
+func newOversize(t *testing.T, n *node) *version {
+	files := newTree(n.largeBytes)
+	for i := range tightCapacity(n.largeBytes) / int64(n.largeBytes) {
+		files[fmt.Sprintf("%s/large%d", splitDir, i)] = newContent(n.largeBytes)
 	}
 	huge := &dataset{name: "huge", versions: []string{"v1"}}
-	return newVersion(huge, "v1", newOrigin(t, filepath.Join(dir, "sets/huge/v1"), files))
+	return newVersion(huge, "v1", newOrigin(t, filepath.Join(n.dir, "sets/huge/v1"), files))
 }
 
 func newVersion(d *dataset, label string, o *origin) *version {

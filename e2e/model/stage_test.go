@@ -96,6 +96,17 @@ type attempt struct {
 	began    moment
 	epoch    int64
 	newLease bool
+	ends     []func() // of its stagings
+}
+
+// succeeded is called on exit 0. After any other outcome, staging may go on.
+func (try attempt) succeeded() {
+	if try.noWait {
+		return
+	}
+	for _, end := range try.ends {
+		end()
+	}
 }
 
 func (a *actor) begin(r request) attempt {
@@ -109,7 +120,11 @@ func (a *actor) begin(r request) attempt {
 		// The holder's own refresh moves the lease. If it fails, it may have moved it for some references.
 		a.leases[r.lease] = slices.DeleteFunc(a.leases[r.lease], func(held *hold) bool { return slices.Contains(r.versions, held.version) })
 	}
-	return attempt{request: r, began: now(), epoch: a.h.node.epoch.Load(), newLease: !known}
+	try := attempt{request: r, began: now(), epoch: a.h.node.epoch.Load(), newLease: !known}
+	for _, v := range r.versions {
+		try.ends = append(try.ends, v.stagings.add(try.began))
+	}
+	return try
 }
 
 // stage carries out a request, judges its outcome, and records what its lease now promises.
@@ -123,6 +138,7 @@ func (a *actor) stage(r request) (paths []string, err error) {
 	if !a.h.check(exitCodeFits, len(list.Versions) == len(r.versions), "stage %s describes %d versions", r, len(list.Versions)) {
 		return nil, fmt.Errorf("stage %s describes the wrong versions", r)
 	}
+	try.succeeded()
 	for i, v := range r.versions {
 		s := list.Versions[i]
 		paths = append(paths, string(s.Path))
@@ -137,7 +153,7 @@ func (a *actor) stage(r request) (paths []string, err error) {
 	return paths, nil
 }
 
-func isLocal(s api.Status) bool { return s.Listed && s.Bytes >= largeSize && s.LocalBytes == s.Bytes }
+func isLocal(s api.Status) bool { return s.Listed && s.Bytes > 0 && s.LocalBytes == s.Bytes }
 
 func (a *actor) checkStageExit(try attempt, err error) {
 	var excuses []fault.Class
