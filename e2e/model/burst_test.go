@@ -10,7 +10,7 @@ import (
 )
 
 const (
-	stepsPerBurst   = 5
+	stepsPerBurst   = 6
 	changesPerBurst = 5
 )
 
@@ -34,7 +34,7 @@ func (h *history) burst() {
 			}
 		})
 	}
-	if h.dice.IntN(4) == 0 {
+	if h.dice.IntN(5) == 0 {
 		how, delay := pick(h.dice, []restart{crash, crash, takeover}), time.Duration(h.dice.IntN(60))*time.Millisecond
 		others.Go(func() {
 			time.Sleep(delay)

@@ -1,8 +1,8 @@
 // Package model runs seeded, concurrent histories against the real binary and real mounts.
 //
-// A history has datasets of its own and a few rounds. A round starts with a burst, in which
-// four actors stage, lease, read, look and evict at once, while the source changes and the
-// serving process may be killed. Then the daemon comes to rest, and one probe has it to itself.
+// A history has datasets of its own, on a daemon that earlier histories have used. It starts with a
+// burst, in which four actors stage, lease, read, look and evict at once, while the source changes
+// and the serving process may be killed. Then the daemon comes to rest, and a probe has it to itself.
 // A burst judges by every state that the source had meanwhile. A probe checks what can be judged
 // only when nothing else happens, such as that nothing was evicted.
 //

@@ -14,13 +14,12 @@ import (
 )
 
 const (
-	rounds = 2
 	// patience bounds a wait, and historyLimit a history. They are there to catch hangs.
 	patience     = 20 * time.Second
 	historyLimit = 2 * time.Minute
 )
 
-// history is one seed's run. It stops after the burst or probe in which an invariant breaks.
+// history is one seed's run. If its burst breaks an invariant, its probe is left out.
 type history struct {
 	library
 	t       *testing.T
@@ -62,15 +61,13 @@ func (h *history) run() {
 		}
 	})
 	defer watchdog.Stop()
-	defer h.clear()
-	for round := range rounds {
-		for _, phase := range []func(){h.burst, func() { h.probe(round) }} {
-			phase()
-			h.settle()
-			h.checkAtRest()
-			if h.broken() {
-				return
-			}
+	defer h.releaseAll() // its data stays, so that the next history starts with a full cache
+	for _, phase := range []func(){h.burst, h.probe} {
+		phase()
+		h.settle()
+		h.checkAtRest()
+		if h.broken() {
+			return
 		}
 	}
 }
@@ -126,7 +123,9 @@ func (h *history) report() {
 		}
 	}
 	if news {
-		h.t.Logf("STAGEFS_MODEL=1@%d, with %q:\n%s", h.seed, h.node.config, strings.Join(h.events, "\n"))
+		earlier := h.seed % historiesPerNode
+		h.t.Logf("seed %d, with %q; STAGEFS_MODEL=%d@%d repeats it after those that share its daemon:\n%s",
+			h.seed, h.node.config, earlier+1, h.seed-earlier, strings.Join(h.events, "\n"))
 	}
 }
 

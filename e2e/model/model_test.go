@@ -13,10 +13,10 @@ import (
 )
 
 const (
-	defaultHistories = 24
+	defaultHistories = 36
 	shortHistories   = 4
 	// historiesPerNode consecutive seeds share a daemon, and so its settings.
-	historiesPerNode = 6
+	historiesPerNode = 9
 	// nodesAtOnce is above the number of cores on a small machine, since a history also waits.
 	nodesAtOnce = 4
 )

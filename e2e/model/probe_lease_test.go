@@ -110,7 +110,7 @@ func (h *history) probeManyJobs() {
 	user := h.actors[len(h.actors)-1]
 	v := h.some(func(v *version) bool { return named(v) && !v.isArchive() })
 	h.clear()
-	h.limitBandwidth(64 << 10)
+	h.limitBandwidth(8 << 10)
 	for i := range maxQueued + 2 {
 		_, err := user.send(request{versions: []*version{v}, lease: fmt.Sprint("job", i), noWait: true})
 		if err != nil {

@@ -18,7 +18,7 @@ func (h *history) readyPaths() (paths []string) {
 }
 
 // fillWithout leaves v absent, and the cache so full of unleased versions that there is no room for v.
-// It returns their paths.
+// It returns the paths of those that are ready.
 func (h *history) fillWithout(v *version) []string {
 	h.releaseAll()
 	h.drop(h.node.oversize.String())

@@ -31,8 +31,8 @@ var probes = []probe{
 }
 
 // probe takes the probes in turn, so that a short run has them all.
-func (h *history) probe(round int) {
-	p := probes[(int(h.seed)*rounds+round)%len(probes)]
+func (h *history) probe() {
+	p := probes[int(h.seed)%len(probes)]
 	if p.needsFull && h.node.roomy() {
 		p = probes[0]
 	}
