@@ -56,12 +56,12 @@ func (h *history) burst() {
 	others.Wait()
 }
 
-// step does one thing at random, and then looks at something that the actor has leased.
+// step does one thing at random, and then looks at something that the actor has leased. Each action judges its own errors.
 func (a *actor) step(focus []*version) {
 	v := a.choose(focus)
 	switch roll := a.dice.IntN(20); {
 	case roll < 8:
-		a.stage(a.randomRequest(v, focus))
+		_, _ = a.stage(a.randomRequest(v, focus))
 	case roll < 10:
 		a.runOrEndJob(v)
 	case roll < 12:
@@ -73,7 +73,7 @@ func (a *actor) step(focus []*version) {
 	case roll < 17 && a == a.h.root:
 		a.pinIfPossible(v)
 	default:
-		a.read(v, a.pathTo(v), pick(a.dice, v.present().names()))
+		_, _ = a.read(v, a.pathTo(v), pick(a.dice, v.present().names()))
 	}
 	if holds := a.holds(); len(holds) > 0 {
 		pick(a.dice, holds).checkAll()

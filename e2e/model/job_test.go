@@ -29,20 +29,20 @@ func (a *actor) spawnJob(r request) (*job, error) {
 		return nil, err
 	}
 	stdin, input, inErr := os.Pipe()
-	defer stdin.Close()
 	output, stdout, outErr := os.Pipe()
-	defer stdout.Close()
 	stderr, fileErr := os.CreateTemp(a.h.node.dir, "stderr")
-	j := &job{run: run, input: input, output: output, lines: bufio.NewScanner(output), errors: stderr}
 	run.Stdin, run.Stdout, run.Stderr = stdin, stdout, stderr
 	err = errors.Join(inErr, outErr, fileErr)
 	if err == nil {
 		err = run.Start()
 	}
+	// These ends are the command's now.
+	_ = stdin.Close()
+	_ = stdout.Close()
 	if err != nil {
 		return nil, errors.Join(err, input.Close(), output.Close(), stderr.Close())
 	}
-	return j, nil
+	return &job{run: run, input: input, output: output, lines: bufio.NewScanner(output), errors: stderr}, nil
 }
 
 // finish ends the command, and returns how `run` exited, unless that was killed.

@@ -75,7 +75,7 @@ func (h *history) probeFirstLease() {
 		other.mustStage(request{versions: []*version{v}, split: true})
 	} else {
 		for _, name := range v.present().in(splitDir) {
-			other.read(v, other.pathTo(v), name)
+			_, _ = other.read(v, other.pathTo(v), name) // read has judged the error
 		}
 	}
 	h.changeSplit(v)
