@@ -135,7 +135,7 @@ func TestAJobArrayRunsOnOneVersionThatIsStaging(t *testing.T) {
 	t.Parallel()
 	testenv.NeedRoot(t)
 	const jobs = 150
-	n := startNode(t, unsealedConfig+fmt.Sprintf("[users]\nmax_queued = %d\n", jobs))
+	n := startNode(t, unsealedConfig)
 	n.write("sets/data/v1/file", "staged")
 	_, release := n.holdReads(func(string, int64) bool { return true })
 	ctx, cancel := context.WithTimeout(t.Context(), 2*patience)

@@ -9,6 +9,7 @@ import (
 
 	"stagefs/internal/api"
 	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testnas"
 )
 
 func TestVersionsAreFoundByName(t *testing.T) {
@@ -141,7 +142,7 @@ func TestVersionsResolveAlikeOnEveryNode(t *testing.T) {
 	}
 }
 
-func TestVersionsThatAreReadyCostNoRequest(t *testing.T) {
+func TestVersionsThatAreReadyCostOnlyTheLookupOfTheirPath(t *testing.T) {
 	t.Parallel()
 	n := startMixedNode(t, "")
 	data := n.fill("sets/set/v1", 200, 2<<10)
@@ -149,9 +150,15 @@ func TestVersionsThatAreReadyCostNoRequest(t *testing.T) {
 	for _, when := range []string{"at once", "after a restart"} {
 		n.nas.Reset()
 		n.Stage("set@v1")
+		counts := n.nas.Counts()
+		ofThePath := counts.Ops[testnas.Lookup] + counts.Ops[testnas.Getattr] + counts.Ops[testnas.Xattr]
+		if counts.Total() != ofThePath || ofThePath > 24 {
+			t.Errorf("%s, staging again asked the NAS for more than where its path leads: %v", when, counts.Ops)
+		}
+		n.nas.Reset()
 		n.must(data.CheckAll(path))
 		if counts := n.nas.Counts(); counts.Total() != 0 {
-			t.Errorf("%s, staging and reading again asked the NAS: %v", when, counts.Ops)
+			t.Errorf("%s, reading again asked the NAS: %v", when, counts.Ops)
 		}
 		n.Restart()
 	}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/binary"
 	"slices"
+	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
@@ -79,7 +80,17 @@ func answerXattr(value, dest []byte) (uint32, fuse.Status) {
 	return uint32(copy(dest, value)), fuse.OK
 }
 
-func (fs *fileSystem) GetXAttr(_ <-chan struct{}, h *fuse.InHeader, name string, dest []byte) (uint32, fuse.Status) {
+// aclOf returns a gate's ACL. The kernel asks for that just after the GETATTR at which the
+// caller got a grant, and a takeover between the two has lost the grant, so it is asked for again.
+func (fs *fileSystem) aclOf(cancel <-chan struct{}, h *fuse.InHeader, gate Gate) []byte {
+	const afterTakeover = 10 * time.Second
+	if fs.server.state.Takeovers() > 0 && time.Since(fs.server.started) < afterTakeover {
+		fs.admit(cancel, h, gate)
+	}
+	return gateACL(gate.Grants())
+}
+
+func (fs *fileSystem) GetXAttr(cancel <-chan struct{}, h *fuse.InHeader, name string, dest []byte) (uint32, fuse.Status) {
 	switch {
 	case !fs.server.opt.Shared:
 		return 0, fuse.ENOSYS
@@ -90,13 +101,13 @@ func (fs *fileSystem) GetXAttr(_ <-chan struct{}, h *fuse.InHeader, name string,
 		if !status.Ok() {
 			return 0, status
 		}
-		return answerXattr(gateACL(fs.ns.Gate(dir.text).Grants()), dest)
+		return answerXattr(fs.aclOf(cancel, h, fs.ns.Gate(dir.text)), dest)
 	}
 	switch f, status := fs.find(h); {
 	case !status.Ok():
 		return 0, status
 	case fs.gated(&f.Node):
-		return answerXattr(gateACL(f.Grants()), dest)
+		return answerXattr(fs.aclOf(cancel, h, f.Version), dest)
 	case f.ACL == "" || fs.leftToSource(&f, &f.Node):
 		return 0, fuse.ENODATA
 	default:

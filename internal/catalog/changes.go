@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"stagefs/internal/lifecycle"
-	"stagefs/internal/present"
 	"stagefs/internal/source"
 	"stagefs/internal/text"
 	"stagefs/stager"
@@ -190,17 +189,6 @@ func (g *generation) retireIfReplaced(err error) bool {
 		cause = lifecycle.Lost // its leases go to the next generation
 	}
 	return g.c.retire(cause, g) == nil
-}
-
-// withdrawEarlier makes sure that the kernel no longer has an earlier generation under g's path.
-func (g *generation) withdrawEarlier() error {
-	var views []*present.View
-	for _, other := range g.c.generationsOf(g.name.Dataset) {
-		if other.name == g.name && other.state() == lifecycle.Retired {
-			views = append(views, other.view)
-		}
-	}
-	return g.c.presenter.Withdraw(views...)
 }
 
 // remove drops a retired generation, unless the kernel or some work still needs it.

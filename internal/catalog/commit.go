@@ -68,7 +68,7 @@ func (c *Catalog) commit(who source.Identity, l *leasing, list ...commitment) er
 	}
 	for _, cm := range list {
 		if cm.switches {
-			err = errors.Join(err, cm.gen.withdrawEarlier())
+			err = errors.Join(err, cm.gen.view.TakePath())
 			cm.gen.view.Changed(false)
 		}
 	}

@@ -26,7 +26,8 @@ type task struct {
 	forReader bool
 
 	filling   *filling
-	run       *run // the last that served it
+	waitsFor  int64 // the room that it lacks, while its filling waits; guarded by Catalog.mu
+	run       *run  // the last that served it
 	err       error
 	unmatched bool // its filter picks no file
 }

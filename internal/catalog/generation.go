@@ -127,6 +127,18 @@ func (g *generation) Successor() *present.View {
 	return nil
 }
 
+// Predecessors returns the views of the retired generations that g's path has meant.
+func (g *generation) Predecessors() (views []*present.View) {
+	g.c.mu.Lock()
+	defer g.c.mu.Unlock()
+	for _, other := range g.c.generationsOfLocked(g.name.Dataset) {
+		if other.name == g.name && other.rec.Retired {
+			views = append(views, other.view)
+		}
+	}
+	return views
+}
+
 // PerUser reports whether the source judges each access.
 func (g *generation) PerUser() bool { return g.guard.PerUser() }
 

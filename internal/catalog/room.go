@@ -114,6 +114,9 @@ func (a *admission) setWaiting(waiting bool) {
 	a.c.mu.Lock()
 	defer a.c.mu.Unlock()
 	a.filling.waiting = waiting
+	for _, n := range a.needs {
+		n.waitsFor = n.least
+	}
 }
 
 // rehearse asks the NAS about all that can be known before the copy: whether the user may open the files,
@@ -165,17 +168,17 @@ func (a *admission) try() error {
 			return nil
 		}
 		holdings := c.survey(a)
-		request := space.Request{Short: a.needed() - a.room(), Partial: a.tasks[0].partial, Polite: !a.tasks[0].job}
+		request := a.request()
 		plan := holdings.Choose(request)
 		a.spare = holdings.Available() - request.Short
 		switch {
+		case !a.rehearsed && (plan.Outcome == space.Wait || len(plan.Steps) > 0):
+			return errUnrehearsed
 		case plan.Outcome == space.Wait:
 			return errWait
 		case plan.Outcome == space.DoesNotFit && request.Partial && a.room() >= worthFilling:
 		case plan.Outcome == space.DoesNotFit:
 			return c.roomError(a.tasks, holdings)
-		case len(plan.Steps) > 0 && !a.rehearsed:
-			return errUnrehearsed
 		}
 		// The claims come first, or others' writes would take the room as it comes free.
 		a.claim(a.needed())
@@ -205,6 +208,28 @@ func (a *admission) overtaken() bool {
 		underWay := n.g.claimed && n.g.run != nil && n.g.run.serves(&n.order)
 		return !underWay && !n.g.data.Ready()
 	})
+}
+
+func (a *admission) request() space.Request {
+	c, first := a.c, a.tasks[0]
+	r := space.Request{Short: a.needed() - a.room(), Partial: first.partial, Polite: !first.job}
+	all := c.generations()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, g := range all {
+		if len(g.tasks) == 0 || a.owns(g) {
+			continue
+		}
+		r.Patient = r.Patient || a.mayWaitForLocked(g) && c.since(a.began) < patience
+		var ahead int64
+		for _, t := range g.tasks {
+			if t.filling.waiting && t.filling.number < a.filling.number {
+				ahead = max(ahead, t.waitsFor)
+			}
+		}
+		r.Ahead += ahead
+	}
+	return r
 }
 
 func (a *admission) needed() (bytes int64) {
@@ -246,14 +271,15 @@ func (a *admission) admit(evicted bool) {
 	a.filling.evicted = a.filling.evicted || evicted
 }
 
-// graceForWork is how long a request waits for a command that is about to let go of a generation.
-const graceForWork = 3 * time.Second
+// patience is how long a request waits for a command that is about to let go of a generation,
+// or for another request whose refusal would spare some evictions.
+const patience = 3 * time.Second
 
 // mayWaitForLocked reports whether a request which holds g may yet be refused, or is about to end.
 // Of two requests that both wait, only the older waits for the other, so they never wait in a circle.
 func (a *admission) mayWaitForLocked(g *generation) bool {
 	if len(g.tasks) == 0 && g.run == nil {
-		return a.c.table.Busy(g.id) && a.c.since(a.began) < graceForWork
+		return a.c.table.Busy(g.id) && a.c.since(a.began) < patience
 	}
 	admitted := slices.ContainsFunc(g.tasks, func(t *task) bool { return t.filling.admitted })
 	onlyOlderWaiters := g.run == nil && !slices.ContainsFunc(g.tasks, func(t *task) bool {

@@ -323,7 +323,7 @@ func (q *request) present(ctx context.Context, it *item, check bool) error {
 	if !g.Current() {
 		return overtakenIf(check, nil)
 	}
-	err := g.withdrawEarlier()
+	err := g.view.TakePath()
 	if err == nil && check {
 		err = g.view.Show(ctx)
 	}

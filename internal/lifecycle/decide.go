@@ -194,7 +194,9 @@ type Decision struct {
 
 // NeedsSource reports whether Decide looks at the observation's Source. Otherwise the NAS need not be asked.
 func NeedsSource(in Intent, seen Observation) bool {
-	identified := in.Freshness == AsStaged && (in.Reference == Exact || seen.Match == Matches)
+	// A fingerprint names a state of unversioned data. A digest only says what its present state must be.
+	namedByContent := seen.Match == Matches && (in.Expects == Fingerprint || in.Reference != Present)
+	identified := in.Freshness == AsStaged && (in.Reference == Exact || namedByContent)
 	return seen.Content == Absent || !identified && !refreshesOthersData(in, seen)
 }
 

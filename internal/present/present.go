@@ -99,7 +99,7 @@ func (p *Presenter) Start(server *fusefs.Server, takenOver bool) {
 	slices.SortFunc(ready, func(a, b *View) int { return b.subject.LastUsed().Compare(a.subject.LastUsed()) })
 	for i, v := range ready[:min(len(ready), fusefs.MaxSealed)] {
 		if i < sealedAtStart && !takenOver {
-			v.reconcile()
+			_ = v.reconcile() // it stays due
 		} else {
 			v.due.Store(true)
 		}
@@ -119,7 +119,7 @@ func (p *Presenter) reconcileLoop(ctx context.Context) {
 	for {
 		for _, v := range p.all() {
 			if ctx.Err() == nil && (v.due.Load() || v.lostItsMount()) {
-				v.reconcile()
+				_ = v.reconcile() // it stays due
 			}
 		}
 		select {

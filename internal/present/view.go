@@ -17,6 +17,8 @@ type Subject interface {
 	Current() bool
 	// Successor returns the view of the generation that the path means now, or nil.
 	Successor() *View
+	// Predecessors returns the views of the retired generations that the path has meant.
+	Predecessors() []*View
 	PerUser() bool
 	LastUsed() time.Time
 	// BeingRead reports whether a reader has reached the daemon lately.
@@ -92,17 +94,27 @@ func (v *View) Changed(warm bool) {
 
 // Show reconciles the view now, and returns nil if its path then leads to the generation.
 func (v *View) Show(ctx context.Context) error {
-	v.reconcile()
+	if err := v.reconcile(); err != nil {
+		return err
+	}
 	return v.p.server().Reaches(ctx, v.data, v.path)
 }
 
-func (v *View) reconcile() {
+// TakePath makes sure that the kernel no longer has an earlier generation under the view's path.
+func (v *View) TakePath() error { return v.p.Withdraw(v.subject.Predecessors()...) }
+
+// reconcile fails only if the path cannot be taken yet, and is then due again.
+func (v *View) reconcile() error {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	v.due.Store(false)
 	if v.detached || !v.subject.Current() {
 		v.wasSealed.Store(false)
-		return
+		return nil
+	}
+	if err := v.TakePath(); err != nil {
+		v.due.Store(true)
+		return err
 	}
 	if v.wanted() == Sealed {
 		v.seal()
@@ -111,6 +123,7 @@ func (v *View) reconcile() {
 	if v.data.Ready() && v.warmNext.Swap(false) && v.p.opt.Warm() {
 		v.startWarming()
 	}
+	return nil
 }
 
 func (v *View) seal() {

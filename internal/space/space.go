@@ -55,6 +55,10 @@ type Cache struct {
 type Request struct {
 	// Short is how much must be freed.
 	Short int64
+	// Ahead is the room that older requests wait for. A request that would leave them none does not fit.
+	Ahead int64
+	// Patient waits for undecided holders before it evicts wanted data, which might not have to go if they are refused.
+	Patient bool
 	// Partial takes whatever can be had, if that is not enough.
 	Partial bool
 	// Polite is for a run that nobody waits for. It takes nothing that is being read or that a rule keeps.
@@ -70,7 +74,7 @@ const (
 	Fits Outcome = iota
 	// FitsInPart means that the steps give a partial request some more room, and not enough.
 	FitsInPart
-	// Wait means that it would fit if undecided holders let go. Ask again later.
+	// Wait means that it would fit, or at less cost, if undecided holders let go. Ask again later.
 	Wait
 	DoesNotFit
 )
@@ -94,10 +98,15 @@ func (c Cache) Choose(r Request) Plan {
 		return Plan{Outcome: Fits}
 	}
 	victims := c.victims(r.Polite)
-	available := c.freedBy(victims)
+	available := c.freedBy(victims) - r.Ahead
 	switch {
 	case available >= r.Short:
-		return Plan{Outcome: Fits, Steps: steps(c.fewest(victims, r.Short))}
+		chosen := c.fewest(victims, r.Short)
+		evictsWanted := chosen[len(chosen)-1].Worth > Unwanted
+		if r.Patient && evictsWanted && c.undecided() > 0 {
+			return Plan{Outcome: Wait}
+		}
+		return Plan{Outcome: Fits, Steps: steps(chosen)}
 	case r.Partial && available > 0:
 		return Plan{Outcome: FitsInPart, Steps: steps(c.fewest(victims, available))}
 	case !r.Partial && available+c.undecided() >= r.Short:

@@ -15,14 +15,14 @@ import (
 	"stagefs/internal/testkit/testtree"
 )
 
-// Old kernels and containers lack what it takes to mount a door, and get the root itself.
-func TestGatesHoldWithAndWithoutADoor(t *testing.T) {
+// Old kernels and containers lack what it takes to mount an alias root, and get the root itself.
+func TestGatesHoldWithAndWithoutAnAliasRoot(t *testing.T) {
 	t.Parallel()
 	for name, c := range map[string]struct {
 		wrapper []string
 		root    string
 	}{
-		"door":          {nil, "/.stagefs"},
+		"alias root":    {nil, "/.stagefs"},
 		"no fsopen":     {testenv.Refusing(unix.SYS_FSOPEN), "/"},
 		"no unshare":    {testenv.Refusing(unix.SYS_UNSHARE), "/"},
 		"no move_mount": {testenv.Refusing(unix.SYS_MOVE_MOUNT), "/"},
@@ -40,7 +40,7 @@ func TestGatesHoldWithAndWithoutADoor(t *testing.T) {
 			n.wantReadOnlyMount(root, c.root)
 			n.Replace(syscall.SIGKILL)
 			if data, err := os.ReadFile(filepath.Join(root, ".stagefs")); string(data) != "the user's" {
-				t.Errorf("a file with the door's name has %q (%v)", data, err)
+				t.Errorf("a file with the alias root's name has %q (%v)", data, err)
 			}
 			file := filepath.Join(root, files.Path(0))
 			if seen := labTry(labStranger, "stat", file); seen != "100 bytes" {
