@@ -1,0 +1,109 @@
+package lease
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+	"testing"
+	"time"
+
+	"stagefs/internal/text"
+)
+
+var taken = time.Unix(1_000_000, 0)
+
+func TestLasts(t *testing.T) {
+	dead, living := Process{1, "a"}, Process{2, "b"}
+	signs := Signs{
+		Alive:   func(p Process) bool { return p == living },
+		Running: func(job string) (step, claimed bool) { return job == "step", job != "ended" },
+	}
+	const early, lapsed, overdue = time.Minute, 2 * time.Hour, 48 * time.Hour
+	for name, c := range map[string]struct {
+		lease Lease
+		age   time.Duration
+		want  bool
+	}{
+		"within its time":             {Lease{}, early, true},
+		"after it":                    {Lease{}, lapsed, false},
+		"its process lives":           {Lease{Process: living}, lapsed, true},
+		"beyond the limit":            {Lease{Process: living}, overdue, false},
+		"its process has gone":        {Lease{Process: dead, Job: "step"}, early, false},
+		"its command outlives run":    {Lease{Process: dead, Attached: []Process{living}}, lapsed, true},
+		"its job has ended":           {Lease{Job: "ended"}, lapsed, false},
+		"a process claims the job":    {Lease{Job: "claimed"}, lapsed, true},
+		"a claim is no step":          {Lease{Job: "claimed"}, overdue, false},
+		"a step outlasts the limit":   {Lease{Job: "step"}, overdue, true},
+		"and so does a command in it": {Lease{Process: living, Job: "step"}, overdue, true},
+	} {
+		c.lease.Taken, c.lease.Expires = taken, taken.Add(time.Hour)
+		if got := c.lease.Lasts(taken.Add(c.age), 24*time.Hour, signs); got != c.want {
+			t.Errorf("%s: got %t", name, got)
+		}
+	}
+}
+
+func TestARefusalCoversOnlyTheFilesThatDidNotFit(t *testing.T) {
+	book, terms := NewBook(nil), &Lease{UID: 1, ID: "job"}
+	hold, split := Hold{Dataset: "set", Version: "v1", Generation: 1}, Scope{Include: []text.Raw{"val"}}
+	refusedAfter := func(s Scope) (refused []bool) {
+		hold.Scopes = []Scope{s}
+		book.Take(terms, hold, taken)
+		book.SetRefused(terms.Key(), hold.Name(), Scope{}, true)
+		for _, s := range book.Scopes(terms.Key(), hold.Name()) {
+			refused = append(refused, s.Refused)
+		}
+		return refused
+	}
+	got := slices.Concat(refusedAfter(split), refusedAfter(Scope{}), refusedAfter(Scope{Partial: true}))
+	if want := []bool{false, false, true, false, false}; !slices.Equal(got, want) {
+		t.Errorf("got %v, want %v", got, want)
+	}
+}
+
+func TestTheLimitIsForEachUser(t *testing.T) {
+	book := NewBook(nil)
+	for i := range MaxPerUser {
+		book.Take(&Lease{UID: 1, ID: text.Raw(fmt.Sprint(i))}, Hold{}, taken)
+	}
+	if book.CanTake(Key{UID: 1, ID: "new"}) == nil || errors.Join(book.CanTake(Key{UID: 1, ID: "0"}), book.CanTake(Key{UID: 2, ID: "new"})) != nil {
+		t.Error("want only the first user's new lease refused")
+	}
+	book.End(Key{UID: 1, ID: "0"})
+	if err := book.CanTake(Key{UID: 1, ID: "new"}); err != nil {
+		t.Error(err)
+	}
+}
+
+type memoryNotes map[string][]byte
+
+func (m memoryNotes) Notes(string) ([]string, error)   { return slices.Sorted(maps.Keys(m)), nil }
+func (m memoryNotes) Note(name string) ([]byte, error) { return m[name], nil }
+
+func (m memoryNotes) SaveNote(name string, data []byte) error {
+	m[name] = data
+	return nil
+}
+
+func (m memoryNotes) DeleteNote(name string) error {
+	delete(m, name)
+	return nil
+}
+
+func TestLoad(t *testing.T) {
+	notes := memoryNotes{
+		"lease-old":  []byte(`{"format":1,"uid":7,"id":"job","holds":[{"dataset":"set","version":"v1"}]}`),
+		"lease-torn": []byte(`{"format":1,"ui`),
+	}
+	files, log := Files{Notes: notes}, slog.New(slog.DiscardHandler)
+	leases, err := files.Load(log)
+	if err != nil || len(leases) != 1 || leases[0].Key() != (Key{UID: 7, ID: "job"}) || !leases[0].Holds[0].Scopes[0].All() {
+		t.Fatalf("got %+v, %v", leases, err)
+	}
+	notes["lease-new"] = []byte(`{"format":2}`)
+	if _, err := files.Load(log); !errors.As(err, new(*NewerError)) {
+		t.Errorf("a newer format gives %v", err)
+	}
+}
