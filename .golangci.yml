@@ -78,6 +78,25 @@ linters:
           deny:
             - pkg: stagefs/daemon
               desc: the daemon wires the other packages together
+        decisions:
+          files: ["**/internal/lifecycle/*.go", "**/internal/space/*.go", "!$test"]
+          deny:
+            - {pkg: stagefs/, desc: a decision depends only on what its caller passes in}
+            - {pkg: io, desc: the caller does the I/O}
+            - {pkg: net, desc: the caller does the I/O}
+            - {pkg: os, desc: the caller does the I/O}
+            - {pkg: syscall, desc: the caller does the I/O}
+            - {pkg: sync, desc: the caller does the locking}
+        below-catalog:
+          files:
+            - "**/internal/access/*.go"
+            - "**/internal/lease/*.go"
+            - "**/internal/present/*.go"
+          deny:
+            - pkg: stagefs/internal/catalog
+              desc: the catalog is above the packages that decide for it
+            - pkg: stagefs/daemon
+              desc: the daemon wires the other packages together
         leaves:
           files:
             - "**/internal/api/*.go"
