@@ -13,8 +13,11 @@ func diffCommand() *cli.Command {
 		Name:      "diff",
 		Usage:     "list the files that were added, removed or changed between two versions",
 		ArgsUsage: "REF REF",
-		Description: `Examples:
+		Description: `A path on the NAS means the source as it is now.
+
+Examples:
   stagefs diff imagenet@v2 imagenet@v3
+  stagefs diff imagenet@v3 /nas/datasets/imagenet/v3
   stagefs diff imagenet@v2 imagenet@v3 --json | jq '.changed | length'`,
 		Flags:  clientFlags(toggle("exit-code", "exit 9 if the versions differ"), userFlag()),
 		Action: runDiff,

@@ -15,7 +15,8 @@ func releaseCommand() *cli.Command {
 		Name:      "release",
 		Usage:     "end a lease, so that its versions may be evicted",
 		ArgsUsage: "LEASE",
-		Description: `Prints each version's hits and misses during the lease.
+		Description: `Prints each version's hits and misses during the lease. Lease names are per user, so
+root ends another user's with --user.
 
 Examples:
   stagefs release eval

@@ -22,7 +22,7 @@ func stageCommand() *cli.Command {
 		ArgsUsage: "REF...",
 		Description: `Waits until each version is local and durable. The path reads right at once, and
 staging goes on if this command is interrupted. Inside a Slurm job the versions
-are leased to that job.
+are leased to that job. Only its holder's own --refresh moves a lease to new content.
 
 Examples:
   DATA=$(stagefs stage imagenet@v3)
@@ -30,7 +30,7 @@ Examples:
   stagefs stage imagenet --include 'val/**' --lease eval --ttl 2h
   srun --ntasks-per-node=1 stagefs stage "$(stagefs resolve imagenet)"`,
 		Flags: clientFlags(append(stagingFlags(),
-			option("lease", "keep the versions from eviction under the name `ID`"),
+			option("lease", "keep the versions from eviction and change under the name `ID`"),
 			option("ttl", "let the lease expire after `DURATION` (default: the daemon's lease_ttl)"),
 			userFlag(),
 		)...),
