@@ -19,6 +19,11 @@ type guard struct {
 	// sheds grows after a Shed has changed the index, and before it touches a file. So a file
 	// that the index called local was intact for as long as sheds has not grown since before that.
 	sheds atomic.Uint64
+	// shedUnsaved says that the index on the disk may still call local what a Shed has removed.
+	shedUnsaved atomic.Bool
+	// unfinished has the names of the large files that this process began, and that have never been whole. The
+	// kernel may be reading any other unchecked, even one that the index has forgotten since, in a kill.
+	unfinished sync.Map
 }
 
 // Protect makes an open generation keep what was staged, whatever the source does, or ends that.

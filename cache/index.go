@@ -73,6 +73,15 @@ func (x *index) get(k key) (page, error) {
 	return p, nil
 }
 
+// holding reports whether changes are held in memory, where no sync reaches them.
+func (x *index) holding() bool {
+	x.life.RLock()
+	defer x.life.RUnlock()
+	x.heldMu.RLock()
+	defer x.heldMu.RUnlock()
+	return x.held != nil
+}
+
 // survive turns a panic, or a fault in one of badger's mappings, into an error.
 func survive(fn func() error) (err error) {
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))

@@ -197,6 +197,7 @@ func (g *Generation) complete(n *Node) error {
 				return err
 			}
 		}
+		g.guard.unfinished.Delete(dataFile{n.Serial, true}.name())
 		g.fresh.put(pieceKey{n.Serial, head}, &freshPiece{Piece: manifest.Piece{Local: true}, adds: Totals{LocalFiles: 1}})
 		return nil
 	})

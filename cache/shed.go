@@ -25,8 +25,9 @@ type remainder struct {
 
 func (g *Generation) newRemainder() *remainder {
 	var st unix.Stat_t
-	_ = unix.Stat(g.dir(), &st)                                                               // without a folder there are no files either
-	return &remainder{block: max(int64(st.Blksize), diskBlock), files: map[string]*big.Int{}}
+	_ = unix.Stat(g.dir(), &st) // without a folder there are no files either
+	block := max(int64(st.Blksize), diskBlock)
+	return &remainder{block: block, files: map[string]*big.Int{}}
 }
 
 func (r *remainder) add(n *Node, i int64, p *manifest.Piece) {
@@ -91,9 +92,8 @@ func (g *Generation) eachDataFile(visit func(name string, st *unix.Stat_t) error
 	}
 	for i := 0; i < len(entries) && err == nil; i++ {
 		name := entries[i].Name()
-		isData := strings.HasPrefix(name, segmentPrefix) || strings.HasPrefix(name, filePrefix)
 		var st unix.Stat_t
-		if isData && unix.Lstat(g.path(name), &st) == nil {
+		if isData(name) && unix.Lstat(g.path(name), &st) == nil {
 			err = visit(name, &st)
 		}
 	}
@@ -134,7 +134,8 @@ func (g *Generation) Surplus(wanted Picker) (bytes int64, err error) {
 // source, and the pieces can be fetched again. Slots from before it are void.
 //
 // The index is changed and synced first. A crash then leaves files that nothing
-// refers to, which are counted, and go at the next shed or at the freeze.
+// refers to, which are counted, and go at the next shed or at the freeze. If the disk is too
+// full for the index, the files go all the same, and no more are written until it has caught up.
 func (g *Generation) Shed(wanted Picker) (freed int64, err error) {
 	if err := g.guard.writers.close(context.Background()); err != nil {
 		return 0, err
@@ -149,16 +150,16 @@ func (g *Generation) Shed(wanted Picker) (freed int64, err error) {
 		return 0, err
 	}
 	g.fresh.discard() // closes the segment that was being filled
-	unfinished := map[string]bool{}
-	rest, err := g.divide(wanted, func(files []Node) error { return g.forgetData(files, unfinished) })
+	rest, err := g.divide(wanted, g.forgetData)
+	g.guard.shedUnsaved.Store(true)
 	if err == nil {
-		err = g.store.index.sync()
+		err = g.saveShed()
 	}
 	g.guard.sheds.Add(1)
 	if err != nil {
 		return 0, err
 	}
-	freed, shared, err := g.cutTo(rest, unfinished)
+	freed, shared, err := g.cutTo(rest)
 	if shared { // the others that have those files now bear more of them
 		g.store.Recount(g.store.Generations()...)
 	} else {
@@ -167,25 +168,40 @@ func (g *Generation) Shed(wanted Picker) (freed int64, err error) {
 	return freed, err
 }
 
-// forgetData marks all pieces of some files as not local, and adds the large ones that were not whole to unfinished.
+// saveShed syncs the index, and ends shedUnsaved unless changes are held in memory.
+func (g *Generation) saveShed() error {
+	held := g.store.index.holding()
+	err := g.store.index.sync()
+	if err == nil && !held {
+		g.guard.shedUnsaved.Store(false)
+	}
+	return err
+}
+
+// shedSaved reports whether files may be written again. Sooner, a power cut could
+// leave a new large file with holes under the old record that calls it whole.
+func (g *Generation) shedSaved() bool {
+	if g.guard.shedUnsaved.Load() && !g.store.index.holding() {
+		_ = g.saveShed() // the next write tries again
+	}
+	return !g.guard.shedUnsaved.Load()
+}
+
+// forgetData marks all pieces of some files as not local.
 //
 // Heads go in a commit of their own, so that no crash leaves a large file whole by its head and without a piece.
-func (g *Generation) forgetData(files []Node, unfinished map[string]bool) error {
+func (g *Generation) forgetData(files []Node) error {
 	return g.change(func(e *edit) error {
 		for i := range files {
-			n := &files[i]
-			whole, err := e.forgetPiece(n, head)
-			if err != nil {
+			if err := e.forgetPiece(&files[i], head); err != nil {
 				return err
-			} else if n.Large() && !whole {
-				unfinished[dataFile{n.Serial, true}.name()] = true
 			}
 		}
 		err := e.commit()
 		for at := range files {
 			n := &files[at]
 			for i := int64(0); n.Large() && i < manifest.Pieces(n.Size) && err == nil; i++ {
-				if _, err = e.forgetPiece(n, i); err == nil {
+				if err = e.forgetPiece(n, i); err == nil {
 					err = e.flushIfLarge()
 				}
 			}
@@ -194,17 +210,17 @@ func (g *Generation) forgetData(files []Node, unfinished map[string]bool) error 
 	})
 }
 
-// forgetPiece marks a piece or a head as not local, and reports whether it was.
-func (e *edit) forgetPiece(n *Node, i int64) (bool, error) {
+// forgetPiece marks a piece or a head as not local.
+func (e *edit) forgetPiece(n *Node, i int64) error {
 	k := pieceKey{n.Serial, i}
 	p, _, err := e.g.piece(k)
 	if err != nil || !p.Local {
-		return false, err
+		return err
 	}
 	now, err := e.g.node(n.Serial)
 	switch {
 	case err != nil:
-		return false, err
+		return err
 	case now.Stale: // it left the totals when it was retired
 	case i != head:
 		e.state.LocalBytes -= int64(manifest.PieceLen(n.Size, i))
@@ -214,11 +230,11 @@ func (e *edit) forgetPiece(n *Node, i int64) (bool, error) {
 		e.state.add(Totals{LocalFiles: 1, LocalBytes: n.Size}, -1)
 	}
 	p.Local, p.Segment, p.Offset = false, 0, 0
-	return true, e.setPiece(k, &p)
+	return e.setPiece(k, &p)
 }
 
 // cutTo removes all but rest from the data files. It also reports whether one that it removed has other links.
-func (g *Generation) cutTo(rest *remainder, unfinished map[string]bool) (freed int64, shared bool, err error) {
+func (g *Generation) cutTo(rest *remainder) (freed int64, shared bool, err error) {
 	defer g.Reopen()
 	err = g.eachDataFile(func(name string, st *unix.Stat_t) error {
 		used, stays := rest.files[name]
@@ -238,7 +254,8 @@ func (g *Generation) cutTo(rest *remainder, unfinished map[string]bool) (freed i
 		} else {
 			// A slot that waits for the NAS has its file open, which would keep the blocks. A
 			// large file that was whole is not emptied, since the kernel may be reading it unchecked.
-			if alone && (unfinished[name] || strings.HasPrefix(name, segmentPrefix)) {
+			_, unfinished := g.guard.unfinished.LoadAndDelete(name)
+			if alone && (unfinished || strings.HasPrefix(name, segmentPrefix)) {
 				_ = os.Truncate(g.path(name), 0)
 			}
 			err = os.Remove(g.path(name))

@@ -192,3 +192,51 @@ func TestReadersAndFetchersSeeNoDamageDuringSheds(t *testing.T) {
 		t.Fatalf("present %v, damaged %v: %v", present, g.Damaged(), errors.Join(err, failed))
 	}
 }
+
+// The kernel's open files outlive a kill, which the index's word that a file is whole may not.
+func TestShedLeavesAnOpenFileThatTheIndexForgotWasWhole(t *testing.T) {
+	opt := settings(t.TempDir())
+	s := open(t, opt)
+	g := create(t, s)
+	n := fill(t, g, largeSize)[0]
+	fd, ok := g.OpenBacking(&n)
+	if !ok {
+		t.Fatal("no passthrough")
+	}
+	backing := os.NewFile(uintptr(fd), "backing")
+	defer backing.Close()
+	check(t, g.Checkpoint())
+	check(t, g.change(func(e *edit) error { return e.forgetPiece(&n, head) }))
+	check(t, s.Close())
+
+	check(t, second(open(t, opt).Generations()[0].Shed(nil)))
+	if data, err := io.ReadAll(backing); err != nil || !bytes.Equal(data, content(&n)) {
+		t.Errorf("the open file has %d of its %d bytes: %v", len(data), n.Size, err)
+	}
+}
+
+// After a power cut the index on the disk would call the new file whole, and the kernel would serve its holes.
+func TestAShedFileIsNotBegunAgainWhileTheDiskCallsItWhole(t *testing.T) {
+	opt := settings(t.TempDir())
+	var full atomic.Bool
+	opt.Step = func(name string) error {
+		if name == "write the index" && full.Load() {
+			return unix.ENOSPC
+		}
+		return nil
+	}
+	s := open(t, opt)
+	g := create(t, s)
+	n := fill(t, g, largeSize)[0]
+	check(t, g.Checkpoint())
+	full.Store(true)
+	if freed, err := g.Shed(nil); err != nil || freed < largeSize {
+		t.Fatalf("freed %d on a full disk: %v", freed, err)
+	}
+	if err := keepFile(g, &n); !errors.Is(err, ErrNoRoom) || len(dataSizes(t, g)) > 0 {
+		t.Fatalf("the file was begun again: %v", err)
+	}
+	full.Store(false)
+	s.index.resume()
+	check(t, errors.Join(keepFile(g, &n), readFile(g, &n)))
+}

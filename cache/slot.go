@@ -168,7 +168,7 @@ func (s *Slot) take(bytes int64) error {
 	if err := g.load(); err != nil {
 		return err
 	}
-	if g.Evicted() || g.Summary() != nil || !g.reserve(bytes) {
+	if g.Evicted() || g.Summary() != nil || !g.shedSaved() || !g.reserve(bytes) {
 		return ErrNoRoom
 	}
 	s.reserved = bytes
@@ -216,6 +216,8 @@ func (g *Generation) create(file dataFile, n *Node) (int, error) {
 	if local > 0 {
 		g.setDamaged()
 		g.Reopen()
+	} else if err == nil && st.Size == 0 {
+		g.guard.unfinished.Store(file.name(), nil)
 	}
 	if err = errors.Join(err, unix.Ftruncate(fd, n.Size)); err != nil {
 		_ = unix.Close(fd)
