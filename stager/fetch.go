@@ -164,11 +164,25 @@ func (v *Version) fetch(ctx context.Context, r source.Request, f *flight, n *cac
 		return err
 	}
 	f.data = got.data
-	if err := slot.Store(n, w.index, got.piece, got.data); err != nil {
+	if err := v.store(slot, &w, got); err != nil {
 		return &keepError{err}
 	}
 	v.Counters.StagedBytes.Add(int64(len(got.data)))
 	return nil
+}
+
+// store keeps a fetched piece. A freeze that found the generation incomplete has made its slot void if
+// it came meanwhile. The piece then gets another, or a run that waits for it would take the cache for full.
+func (v *Version) store(slot *cache.Slot, w *want, got fetched) error {
+	err := slot.Store(w.node, w.index, got.piece, got.data)
+	if !errors.Is(err, cache.ErrNoRoom) {
+		return err
+	}
+	slot, err = v.Gen.Reserve(w.node, w.index)
+	if err != nil {
+		return err
+	}
+	return slot.Store(w.node, w.index, got.piece, got.data)
 }
 
 // keepError is a failure of the cache, which need not be the reader's.

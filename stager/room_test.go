@@ -228,3 +228,23 @@ func TestRehearseForeseesWhatProtectionCannotComplete(t *testing.T) {
 		})
 	}
 }
+
+func TestAFetchOutlivesAFreezeThatLackedItsPiece(t *testing.T) {
+	r := newRig(t)
+	r.write("f", 10)
+	v := r.version()
+	check(t, r.run(v, Plan{ListOnly: true}))
+	n, err := r.find(v, "f")
+	check(t, err)
+	w, err := v.want(&n, 0)
+	check(t, err)
+	slot, err := v.Gen.Reserve(&n, 0)
+	check(t, err)
+	if _, incomplete := errors.AsType[*cache.IncompleteError](v.Gen.Freeze(t.Context())); !incomplete {
+		t.Fatal("the freeze must lack the file")
+	}
+	got, err := v.obtain(t.Context(), demand(source.Self()), &w, 0, w.length())
+	check(t, err)
+	check(t, v.store(slot, &w, got))
+	check(t, errors.Join(v.Gen.Freeze(t.Context()), r.readPiece(v, "f", 10, 0)))
+}
