@@ -132,3 +132,18 @@ func TestIDsWrapAndSkipThoseInUse(t *testing.T) {
 		check(t, s.Close())
 	}
 }
+
+func TestAnIDWithKeysToReclaimIsNotGivenOut(t *testing.T) {
+	opt := settings(t.TempDir())
+	s := open(t, opt)
+	create(t, s)
+	check(t, s.Close())
+	check(t, errors.Join(os.RemoveAll(s.path("gen")), os.Remove(s.path("generation"))))
+
+	s = open(t, opt)
+	check(t, s.index.findOrphans())
+	g := create(t, s)
+	check(t, s.index.reclaim())
+	s.index.cache.clear()
+	check(t, second(g.Node(Root)))
+}

@@ -21,7 +21,7 @@ type numbers struct {
 	next  uint64
 	saved uint64 // the counter on the disk
 
-	// Once IDs have wrapped, taken has those that were in use when this lap began.
+	// taken has the IDs of orphaned keys and, once IDs have wrapped, those that were in use when this lap began.
 	lap   uint64
 	taken map[uint32]bool
 }

@@ -151,6 +151,7 @@ func (x *index) findOrphans() error {
 	for _, id := range ids {
 		if !s.has(id) {
 			x.dead.add(id, s.disk.memtable) // its size is not known, so it is due at once
+			s.numbers.taken[id] = true      // a counter that was lost would come to it again
 		}
 	}
 	return errors.Join(err, failed)

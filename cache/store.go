@@ -225,7 +225,7 @@ func (s *Store) findGenerations() (leftovers []string, err error) {
 		}
 		leftovers = append(leftovers, s.path("gen", e.Name()))
 	}
-	s.numbers.next = next
+	s.numbers.next, s.numbers.taken = next, map[uint32]bool{}
 	return leftovers, s.saveCounter(next)
 }
 
