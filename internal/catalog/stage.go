@@ -78,6 +78,8 @@ func (c *Catalog) Stage(ctx context.Context, caller Caller, req api.StageRequest
 		return list, nil // staging has started, however it has gone since
 	}
 	if err != nil && len(list.Versions) > 0 {
+		first := &list.Versions[0] // an error has no room for the request's warnings
+		first.Warnings = slices.Concat(list.Warnings, first.Warnings)
 		progress(list.Versions)
 	}
 	return list, err

@@ -82,8 +82,8 @@ func (q *request) attempt(ctx context.Context, targets []target) error {
 	return q.finish(ctx, items)
 }
 
-// promptListing is how long a prolog waits for a fingerprint to be checked. It has ten seconds in all.
-const promptListing = 4 * time.Second
+// promptListing is how long a prolog waits for a fingerprint to be checked. It may give up on its path after two seconds.
+const promptListing = time.Second
 
 // checkEarly checks all that can be known of an item before anything is changed for it.
 func (q *request) checkEarly(ctx context.Context, it *item) error {
@@ -112,8 +112,7 @@ func (q *request) checkFingerprint(ctx context.Context, it *item) error {
 	defer cancel()
 	err := it.list(brief, q.wish.who, false)
 	if err != nil && brief.Err() != nil && ctx.Err() == nil {
-		q.warn("the fingerprint of %s is still being checked; `stagefs stage` in the job waits for that", text.Printable(it.gen.origin))
-		return nil
+		return nil // the task prolog tells the job, and checkListing ends the check
 	}
 	return err
 }
@@ -273,7 +272,13 @@ func (q *request) checkListing(ctx context.Context, it *item) error {
 	if it.fingerprint != "" && !it.gen.fetcher.Listed() && !it.listed && !it.matches { // a split, for a prolog that could not wait
 		return fault.Usage.Errorf("the fingerprint of %s could not be checked in time; leave out --include and --exclude", text.Printable(it.gen.origin))
 	}
-	return cmp.Or(it.gen.checkContent(it.fingerprint, ""), q.checkRest(ctx, it))
+	if err := it.gen.checkContent(it.fingerprint, ""); err != nil {
+		q.c.mu.Lock()
+		defer q.c.mu.Unlock()
+		it.gen.failure = failure{err: err, uid: q.wish.who.UID} // a job that has its path already finds it in status
+		return err
+	}
+	return q.checkRest(ctx, it)
 }
 
 // fill makes the items local, and tells the client as soon as their paths work.

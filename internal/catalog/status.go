@@ -71,7 +71,9 @@ func (g *generation) status(who source.Identity, detail detail) api.Status {
 	if isOperator(who) || who.UID == g.rec.StagedBy.UID {
 		s.Warnings = warnings
 	}
-	if g.failure.err != nil && s.State != api.Ready {
+	// That a version was not the one expected concerns only the user who expected it.
+	mismatch := is[*MismatchError](g.failure.err)
+	if mismatch && who.UID == g.failure.uid || !mismatch && g.failure.err != nil && s.State != api.Ready {
 		s.Error = api.ErrorOf(Classify(g.failure.err))
 		if !isOperator(who) && who.UID != g.failure.uid {
 			s.Error.Message = "staging failed for another user"
@@ -103,7 +105,7 @@ func (g *generation) stateLocked(localBytes int64) api.State {
 		return api.Staging
 	case g.data.Ready():
 		return api.Ready
-	case g.failure.err != nil && !is[*RoomError](g.failure.err):
+	case g.failure.err != nil && !is[*RoomError](g.failure.err) && !is[*MismatchError](g.failure.err):
 		return api.Failed
 	case localBytes > 0:
 		return api.Partial

@@ -169,9 +169,12 @@ func (h Hooks) TaskProlog(ctx context.Context, out io.Writer) error {
 		if err != nil || len(list.Versions) != 1 {
 			continue
 		}
-		if v := &list.Versions[0]; v.Error != nil {
+		switch v := &list.Versions[0]; {
+		case v.Error != nil:
 			outcomes[i].Problem = v.Error.Message
-		} else {
+		case v.Unleased == "" && !v.Listed && strings.Contains(string(o.Ref), "@fp-"):
+			outcomes[i].Problem = "its fingerprint is still being checked; `stagefs stage` in the job waits for that"
+		default:
 			outcomes[i].Problem = v.Unleased
 		}
 	}
