@@ -1,0 +1,153 @@
+package e2e
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"stagefs/internal/api"
+	"stagefs/internal/testkit/harness"
+)
+
+func isSlow(path string, _ int64) bool { return strings.HasSuffix(path, "slow") }
+
+func TestReleasedLeaseStaysReleased(t *testing.T) {
+	t.Parallel()
+	t.Run("its refresh goes on", func(t *testing.T) {
+		t.Parallel()
+		n := startNode(t, unsealedConfig)
+		n.write("sets/set/v1/file", "old")
+		n.Stage("set@v1")
+		n.write("sets/set/v1/slow", "holds up the refresh")
+		reached, release := n.holdReads(isSlow)
+		n.Run("stage", "set@v1", "--refresh", "--lease", "job", "--timeout", "1s").Want(t, 5)
+		harness.Eventually(t, "the refresh to reach the NAS", reached)
+		harness.Eventually(t, "the lease", func() bool { return len(n.Status("set@v1").Leases) == 1 })
+		n.OK("release", "job")
+		release()
+		time.Sleep(2 * severalSweeps)
+		wantSame(t, "leases", len(n.Status("set@v1").Leases), 0)
+	})
+	t.Run("its request is overtaken", func(t *testing.T) {
+		t.Parallel()
+		n := startNode(t, unsealedConfig)
+		n.write("sets/set/v1/slow", "holds up the request")
+		n.write("sets/set/v2/file", "second")
+		n.symlink("v1", "sets/set/stable")
+		reached, release := n.holdReads(isSlow)
+		n.Stage("set@stable", "--no-wait", "--lease", "job")
+		harness.Eventually(t, "staging to reach the NAS", reached)
+		n.OK("release", "job")
+		n.must(os.Remove(n.nas.BackingPath("sets/set/stable")))
+		n.symlink("v2", "sets/set/stable")
+		n.Stage("set@stable")
+		release()
+		time.Sleep(2 * severalSweeps)
+		wantSame(t, "leases", len(n.Status("set@stable").Leases), 0)
+	})
+}
+
+func TestRefreshesOfTwoJobsSurviveAnUpgrade(t *testing.T) {
+	t.Parallel()
+	n := startNode(t, unsealedConfig)
+	n.write("sets/set/v1/file", "old")
+	path := n.Stage("set@v1")
+	n.write("sets/set/v1/file", "newer")
+	n.write("sets/set/v1/slow", "holds up the refresh")
+	reached, release := n.holdReads(isSlow)
+	var jobs errgroup.Group
+	results := make([]harness.Result, 2)
+	for i, lease := range []string{"one", "two"} {
+		jobs.Go(func() (err error) {
+			results[i], err = n.Command("stage", "set@v1", "--refresh", "--lease", lease).Run()
+			return err
+		})
+	}
+	harness.Eventually(t, "the refresh to reach the NAS", reached)
+	time.Sleep(severalSweeps) // for the second job to join it
+	time.AfterFunc(severalSweeps, release)
+	n.Replace(syscall.SIGUSR2)
+	n.must(jobs.Wait())
+	for _, result := range results {
+		result.Want(t, 0)
+	}
+	n.wantFile(path+"/file", "newer")
+}
+
+// leaseASplitAndChangeTheSource leaves set@v1 with train/ leased, and a source that has changed in and beside that.
+func (n *node) leaseASplitAndChangeTheSource() {
+	n.t.Helper()
+	n.write("sets/set/v1/train/file", "old")
+	n.write("sets/set/v1/val/file", "old")
+	n.Stage("set@v1", "--include", "train", "--lease", "first")
+	n.write("sets/set/v1/train/file", "newer")
+	n.write("sets/set/v1/val/file", "newer")
+	n.write("sets/set/v1/test/file", "added")
+}
+
+func TestSplitThatALeaseKeepsOutIsNoSuccess(t *testing.T) {
+	t.Parallel()
+	n := startNode(t, unsealedConfig)
+	n.leaseASplitAndChangeTheSource()
+	if result := n.Run("stage", "set@v1", "--include", "test", "--lease", "second"); result.Code == 0 {
+		n.wantFile(n.Path("set", "v1", "test", "file"), "added")
+	}
+}
+
+func TestEveryJobIsToldOfAMixedVersion(t *testing.T) {
+	t.Parallel()
+	n := startNode(t, unsealedConfig)
+	n.leaseASplitAndChangeTheSource()
+	for _, lease := range []string{"second", "third"} {
+		result := n.Run("stage", "set@v1", "--lease", lease)
+		if result.Code == 0 && !strings.Contains(result.Stderr, "has changed") {
+			t.Errorf("the %s job got train/ of before and val/ of after a change, without a word: %v", lease, result)
+		}
+	}
+}
+
+func TestDiffOfALeasedPathComparesWhatItServes(t *testing.T) {
+	t.Parallel()
+	n := startNode(t, unsealedConfig)
+	n.write("sets/set/v1/file", "first")
+	n.write("sets/set/v2/file", "the second")
+	n.symlink("v1", "sets/set/stable")
+	path := n.Stage("set@stable", "--lease", "job")
+	n.must(os.Remove(n.nas.BackingPath("sets/set/stable")))
+	n.symlink("v2", "sets/set/stable")
+	n.wantFile(n.Stage("set@stable")+"/file", "first")
+	n.Run("diff", "--exit-code", path, "set@v2").Want(t, 9)
+}
+
+func TestWrongExpectationLeavesASplitAsItWas(t *testing.T) {
+	t.Parallel()
+	for name, args := range map[string][]string{
+		"digest":      {"stage", "set@v1", "--expect", strings.Repeat("0", 64)},
+		"fingerprint": {"stage", "set@v1@fp-" + strings.Repeat("0", 20)},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			n := startNode(t, unsealedConfig)
+			n.write("sets/set/v1/train/file", "old")
+			n.write("sets/set/v1/val/file", "old")
+			path := n.Stage("set@v1", "--include", "train")
+			n.write("sets/set/v1/train/file", "newer")
+			n.Run(args...).Want(t, 9)
+			n.wantState(api.Partial, "set@v1")
+			n.wantFile(path+"/train/file", "old")
+		})
+	}
+}
+
+func TestStageOfAMissingPathBehindALinkFails(t *testing.T) {
+	t.Parallel()
+	n := startNode(t, unsealedConfig)
+	n.write("sets/set/v1/dir/file", "content")
+	n.symlink("dir", "sets/set/v1/link")
+	n.Run("stage", filepath.Join(n.Path("set", "v1"), "link", "missing")).Want(t, 3)
+}
