@@ -198,6 +198,7 @@ func (d *daemon) serve(ctx context.Context, signals <-chan os.Signal) error {
 
 func (d *daemon) unmount() error {
 	d.opt.Keeper.Stopping()
+	d.catalog.Stopping()
 	d.control.stop()
 	err := d.server.Close()
 	d.log.Info("unmounted")
@@ -211,6 +212,7 @@ func (d *daemon) handOver() error {
 	}
 	d.log.Info("leaving the mounts to a successor")
 	d.control.keep = true
+	d.catalog.Stopping()
 	d.control.stop()
 	if !d.server.Pause(limit) && !d.server.Resend() {
 		d.log.Warn("some requests still waited for the source, and this kernel cannot send them again; they fail")

@@ -38,6 +38,8 @@ type Plan struct {
 	Fingerprint string
 	// MakeRoom, if set, is called when the cache is full, and reports whether it is worth trying again.
 	MakeRoom func(ctx context.Context) bool
+	// MayFreeze, if set, reports whether there is room for the manifest and the index. If not, the run ends with ErrNoRoom.
+	MayFreeze func() bool
 	// Listed says that the run just before, with the same filter, left the index complete.
 	// This one then copies what is missing, with no walk and no look for a publication.
 	Listed bool
@@ -154,6 +156,9 @@ func (r *run) captureAll(ctx context.Context, dirs []uint64) error {
 			return err
 		case !r.IsArchive() && !r.pub.standsIn.Load():
 			dirs, err = r.changedDirs(ctx)
+		}
+		if err == nil && len(dirs) == 0 && r.MayFreeze != nil && !r.MayFreeze() {
+			return cache.ErrNoRoom
 		}
 		if err == nil && len(dirs) == 0 {
 			err = r.Gen.Freeze(ctx)

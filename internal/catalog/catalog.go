@@ -51,7 +51,8 @@ type layout interface {
 	resolve(ctx context.Context, who source.Identity, r reference) (target, error)
 	// checkRefresh returns an error if no path can be given a new generation.
 	checkRefresh() error
-	// missed is told of each piece that a reader had to wait for.
+	// aboutToMiss and missed are told of each piece that a reader must wait for, before and after it is read.
+	aboutToMiss(ctx context.Context, g *generation, who source.Identity, n *cache.Node)
 	missed(g *generation, who source.Identity, n *cache.Node)
 	// filled is told that a generation has taken all the data that it can.
 	filled(g *generation)
@@ -79,6 +80,7 @@ type Catalog struct {
 
 	ctx      context.Context
 	cancel   context.CancelFunc
+	stopping atomic.Bool
 	spawning sync.Mutex
 	workers  sync.WaitGroup
 	reload   chan struct{}
@@ -97,6 +99,7 @@ type Catalog struct {
 	pins     map[source.Name]source.Identity
 	tallies  map[source.Name]*Tally
 	latest   map[string]latestVersion
+	leasings map[*leasing]bool // of the requests in progress
 	lastFill uint64
 }
 
@@ -106,6 +109,7 @@ func Open(ctx context.Context, opt Options) (*Catalog, error) {
 		opt: opt, log: opt.Log, store: opt.Store, shared: opt.Sources.Shared, reload: make(chan struct{}, 1), userLookups: semaphore.NewWeighted(2),
 		leaseFiles: lease.Files{Notes: opt.Store}, queue: queue{users: map[uint32]*userQueue{}}, table: lifecycle.NewTable(),
 		pins: map[source.Name]source.Identity{}, tallies: map[source.Name]*Tally{}, latest: map[string]latestVersion{},
+		leasings: map[*leasing]bool{},
 	}
 	c.ctx, c.cancel = context.WithCancel(context.WithoutCancel(ctx))
 	c.config.Store(&opt.Config)
@@ -181,6 +185,9 @@ func (c *Catalog) spawn(work func(context.Context)) bool {
 	c.workers.Go(func() { work(c.ctx) })
 	return true
 }
+
+// Stopping says that the clients who are cut off from now on have not given up, and will ask the next process.
+func (c *Catalog) Stopping() { c.stopping.Store(true) }
 
 // Close ends all runs, which the next process resumes, and saves what is unsaved.
 func (c *Catalog) Close() {

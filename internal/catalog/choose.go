@@ -23,6 +23,7 @@ type wish struct {
 	who       source.Identity
 	purpose   lifecycle.Purpose
 	freshness lifecycle.Freshness
+	files     lease.Scope // that are to be staged
 	digest    string
 	lease     lease.Key // the zero value if it takes none
 	prompt    bool
@@ -65,9 +66,9 @@ func (ch *choice) releaseBase() {
 	}
 }
 
-// releaseRetiredBase lets a base that has lost its path be evicted, once gen has taken all that it can from it.
-func (ch *choice) releaseRetiredBase() {
-	if ch.base != nil && ch.base.state() == lifecycle.Retired {
+// releaseSpentBase lets the base be evicted, once gen has taken all that it can from it, unless it still serves gen's path.
+func (ch *choice) releaseSpentBase() {
+	if ch.base != nil && (ch.base.name != ch.gen.name || !ch.base.Current()) {
 		ch.releaseBase()
 	}
 }

@@ -20,16 +20,20 @@ type commitment struct {
 	movesLease bool
 	// shows says that the path is being handed out, so that what is staged must stay from now on.
 	shows bool
+	// check, if set, is called with Catalog.mu held, and can refuse the commit.
+	check func() error
 }
 
 // leasing is the lease that a request takes.
 type leasing struct {
 	terms *lease.Lease
 	scope lease.Scope
-	// check, if set, is called with Catalog.mu held, and can refuse the commit.
-	check func() error
 	// warn is told if the lease could not be stored.
 	warn func(error)
+
+	// These are guarded by Catalog.mu.
+	detached bool // no client waits for the request
+	ended    bool // the lease was released, or expired, since the request last took it
 }
 
 func (l *leasing) key() lease.Key {
@@ -43,6 +47,9 @@ func (l *leasing) key() lease.Key {
 // It does so for all the commitments or, with a LeasedError or ErrOvertaken, for none.
 func (c *Catalog) commit(who source.Identity, l *leasing, list ...commitment) error {
 	c.mu.Lock()
+	if l != nil && l.ended && l.detached {
+		l = nil // nobody would be left to release it again
+	}
 	err := c.checkCommitLocked(l, list)
 	var retired []*generation
 	if err == nil {
@@ -90,6 +97,11 @@ func (c *Catalog) checkCommitLocked(l *leasing, list []commitment) error {
 				return lifecycle.ErrOvertaken
 			}
 		}
+		if cm.check != nil {
+			if err := cm.check(); err != nil {
+				return err
+			}
+		}
 		if cm.switches {
 			if err := c.table.CanSwitch(cm.gen.id, cm.mover(l)); err != nil {
 				return err
@@ -100,11 +112,6 @@ func (c *Catalog) checkCommitLocked(l *leasing, list []commitment) error {
 	}
 	if l == nil || len(list) == 0 {
 		return nil
-	}
-	if l.check != nil {
-		if err := l.check(); err != nil {
-			return err
-		}
 	}
 	return c.leases.CanTake(l.key())
 }
@@ -127,6 +134,7 @@ func (c *Catalog) applyLocked(l *leasing, list []commitment) (retired []*generat
 				Scopes: []lease.Scope{l.scope}, Before: new(g.tally.traffic()),
 			}, c.now())
 			delete(g.unleased, l.terms.UID)
+			l.ended = false
 		}
 		if cm.shows {
 			c.table.Show(g.id)

@@ -11,6 +11,7 @@ import (
 
 	"stagefs/cache"
 	"stagefs/internal/api"
+	"stagefs/internal/fault"
 	"stagefs/internal/lifecycle"
 	"stagefs/internal/manifest"
 	"stagefs/internal/source"
@@ -39,6 +40,7 @@ func (c *Catalog) Diff(ctx context.Context, caller Caller, req api.DiffRequest) 
 		return api.Diff{}, err
 	}
 	var sides [2]*generation
+	var tops [2]uint64
 	for i, ref := range []text.Raw{req.A, req.B} {
 		ch, err := c.sideOfDiff(ctx, who, ref)
 		if err != nil {
@@ -48,12 +50,19 @@ func (c *Catalog) Diff(ctx context.Context, caller Caller, req api.DiffRequest) 
 		if err := ch.gen.guard.RequireAll(ctx, who, true); err != nil {
 			return api.Diff{}, err
 		}
-		sides[i] = ch.gen
+		top, known, err := ch.findRest(ctx, who)
+		if err == nil && (!known || !top.IsDir()) {
+			err = fault.Usage.Errorf("%s is no directory of %s; diff compares versions, or directories in them", text.Printable(ch.rest), ch.gen)
+		}
+		if err != nil {
+			return api.Diff{}, err
+		}
+		sides[i], tops[i] = ch.gen, top.Serial
 	}
 	d := &differ{who: who, a: sides[0], b: sides[1], Diff: api.Diff{Added: []text.Raw{}, Removed: []text.Raw{}, Changed: []text.Raw{}}}
 	d.group, d.ctx = errgroup.WithContext(ctx)
 	d.group.SetLimit(32)
-	err = d.dirs("", cache.Root, cache.Root)
+	err = d.dirs("", tops[0], tops[1])
 	if failed := d.group.Wait(); failed != nil {
 		err = failed
 	}
@@ -63,11 +72,18 @@ func (c *Catalog) Diff(ctx context.Context, caller Caller, req api.DiffRequest) 
 	return d.Diff, err
 }
 
-// sideOfDiff takes a path on the NAS for the source as it is now, and any other reference for what a stage would give.
+// sideOfDiff takes a path on the NAS for the source as it is now, a path in the mount for
+// what that serves, and any other reference for what a stage would give.
 func (c *Catalog) sideOfDiff(ctx context.Context, who source.Identity, ref text.Raw) (*choice, error) {
 	t, err := c.resolve(ctx, who, ref)
 	if err != nil {
 		return nil, err
+	}
+	if g := c.local(t); g != nil && t.inMount && t.fingerprint == "" {
+		if t.kind() == lifecycle.Present {
+			g = c.newestStaged(g)
+		}
+		t.Name, t.asServed = g.name, true
 	}
 	if t.atSource && t.fingerprint == "" {
 		return c.inspect(ctx, who, t, lifecycle.Fresh)

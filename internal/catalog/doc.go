@@ -16,10 +16,13 @@
 //
 // Locks are taken in this order, and none is held across a call to the NAS:
 //
+//	request.handing      across a commit, against the client's leaving
 //	Catalog.evicting     from a plan to the last of its evictions
 //	Catalog.creating     from the check that a generation is missing to its creation
 //	generation.shedding  keeps a run from starting while data is shed
 //	a present.View's     while its mount is attached or detached
 //	generation.saving, Catalog.noting, lease.Files  across a write to the cache disk
 //	Catalog.mu           the tables; never held across I/O
+//
+// The other mutexes guard a few fields each, and are held across nothing.
 package catalog

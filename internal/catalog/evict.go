@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"stagefs/cache"
 	"stagefs/internal/api"
 	"stagefs/internal/fault"
 	"stagefs/internal/lifecycle"
@@ -13,47 +14,47 @@ import (
 	"stagefs/internal/source"
 	"stagefs/internal/space"
 	"stagefs/internal/text"
-	"stagefs/stager"
 )
 
 // reasonChanged is why a plan's step is no longer allowed: a request has come for the generation since.
 const reasonChanged = "it is being staged"
 
-// takeSteps carries out a plan. With an InUseError, it has freed nothing. The caller holds evicting.
-func (c *Catalog) takeSteps(steps []space.Step, why string) error {
+// takeSteps carries out a plan. With an InUseError, it has evicted nothing. The caller holds evicting.
+func (c *Catalog) takeSteps(hs *holdings, steps []space.Step, why string) error {
 	var victims []*generation
-	keep := map[*generation][]stager.Filter{}
 	for _, step := range steps {
-		g := c.generation(step.ID)
-		switch {
-		case g == nil: // it has just gone by itself
-		case !step.Shed:
-			victims = append(victims, g)
-		default:
-			g.shedding.Lock()
-			defer g.shedding.Unlock()
-			c.mu.Lock()
-			filters, sheds := g.sheddableLocked()
-			c.mu.Unlock()
-			if !sheds {
-				return &InUseError{Ref: g.String(), ID: g.id, Reason: reasonChanged}
-			}
-			keep[g] = filters
+		h := hs.all[slices.IndexFunc(hs.all, func(h holding) bool { return h.ID == step.ID })]
+		if !step.Shed {
+			victims = append(victims, h.g)
+		} else if err := c.shed(h, why); err != nil {
+			return err
 		}
 	}
 	_, err := c.evict(victims, why)
-	if err != nil {
+	c.spawn(func(context.Context) { c.clearEvicted(victims) })
+	return err
+}
+
+// shed drops the data that a holder has no claim to, and leaves it its path.
+func (c *Catalog) shed(h holding, why string) error {
+	g := h.g
+	g.shedding.Lock()
+	defer g.shedding.Unlock()
+	c.mu.Lock()
+	keep, sheds := g.sheddableLocked(h.filling)
+	c.mu.Unlock()
+	changed := &InUseError{Ref: g.String(), ID: g.id, Reason: reasonChanged}
+	if !sheds {
+		return changed
+	}
+	freed, err := g.fetcher.Shed(keep)
+	if errors.Is(err, cache.ErrFrozen) {
+		return changed
+	} else if err != nil {
 		return err
 	}
-	for g, filters := range keep {
-		freed, err := g.fetcher.Shed(filters)
-		if err != nil {
-			return err
-		}
-		c.recount(g.name.Dataset)
-		c.opt.Evicted(freed)
-		c.log.Info("dropped the local part of a version that did not fit", "version", g.String(), "freed", freed, "why", why)
-	}
+	c.opt.Evicted(freed)
+	c.log.Info("dropped the local part of a version that was given no room", "version", g.String(), "freed", freed, "why", why)
 	return nil
 }
 
@@ -62,8 +63,7 @@ func (c *Catalog) evict(victims []*generation, why string) (freed int64, err err
 	if err := c.detach(victims); err != nil {
 		return 0, err
 	}
-	views := make([]*present.View, len(victims))
-	for i, g := range victims {
+	for _, g := range victims {
 		bytes := g.data.Freeable()
 		if failed := g.data.Evict(); failed != nil {
 			err = errors.Join(err, failed)
@@ -73,19 +73,27 @@ func (c *Catalog) evict(victims []*generation, why string) (freed int64, err err
 			c.opt.Evicted(bytes)
 			c.log.Info("evicted", "version", g.String(), "freed", bytes, "why", why)
 		}
+	}
+	return freed, err
+}
+
+// clearEvicted drops the manifests and indexes of evicted generations sooner than the sweeps would.
+// Telling the kernel can wait for a lookup that waits for the NAS, so the caller holds no lock.
+func (c *Catalog) clearEvicted(victims []*generation) {
+	victims = slices.DeleteFunc(slices.Clone(victims), func(g *generation) bool { return g.state() != lifecycle.Retired })
+	views := make([]*present.View, len(victims))
+	for i, g := range victims {
 		views[i] = g.view
 	}
 	_ = c.presenter.Withdraw(views...) // the sweeps try again, and say so if it fails
-	// The kernel lets go a moment later, and only then can the manifest and the index be dropped.
+	// The kernel lets go a moment later.
 	deadline := time.Now().Add(50 * time.Millisecond)
 	for _, g := range victims {
 		for g.view.Known() && time.Now().Before(deadline) {
 			time.Sleep(time.Millisecond)
 		}
 		c.remove(g)
-		c.recount(g.name.Dataset)
 	}
-	return freed, err
 }
 
 // detach takes the mounts and the names from all the victims, or leaves all as they were.
@@ -152,14 +160,15 @@ func (c *Catalog) relieve() {
 	}
 	c.evicting.Lock()
 	defer c.evicting.Unlock()
-	a := &admission{c: c, filling: &filling{}, inUse: map[uint32]string{}}
+	a := &admission{c: c, filling: &filling{}, began: c.now(), inUse: map[uint32]string{}}
 	for c.ctx.Err() == nil {
-		plan := c.survey(a).Choose(space.Request{Short: c.store.Usage().Excess, Partial: true})
+		holdings := c.survey(a)
+		plan := holdings.Choose(space.Request{Short: c.store.Usage().Excess, Partial: true})
 		if len(plan.Steps) == 0 {
 			return
 		}
 		// One at a time: when it is inodes that are short, bytes do not tell how many must go.
-		err := c.takeSteps(plan.Steps[:1], "the cache or its disk is full")
+		err := c.takeSteps(holdings, plan.Steps[:1], "the cache or its disk is full")
 		if busy, ok := errors.AsType[*InUseError](err); ok {
 			a.inUse[busy.ID] = busy.Reason
 		} else if err != nil {
@@ -201,8 +210,9 @@ func (c *Catalog) Evict(ctx context.Context, caller Caller, req api.EvictRequest
 		g.stopStaging(ctx, who)
 	}
 	c.evicting.Lock()
-	defer c.evicting.Unlock()
 	result.FreedBytes, err = c.evict(victims, "on request")
+	c.evicting.Unlock()
+	c.clearEvicted(victims)
 	return result, err
 }
 

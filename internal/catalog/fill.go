@@ -55,29 +55,21 @@ func (c *Catalog) fill(ctx context.Context, started func(), tasks ...*task) erro
 	defer cancel(nil)
 	c.enrol(tasks, cancel)
 	defer c.dismiss(tasks)
-	for round, missing := 1, int64(-1); ; round++ {
+	all, lastMissing := tasks, int64(-1)
+	for round := 1; ; round++ {
 		attendAll(ctx, tasks, started)
 		started = nil
-		var short []*task
-		var failure error
-		before := missing
-		missing = 0
-		for _, t := range tasks {
-			if errors.Is(t.err, cache.ErrNoRoom) {
-				short = append(short, t)
-				missing += t.run.shortfall.Bytes
-			} else {
-				failure = cmp.Or(failure, t.err)
-			}
-		}
+		short, missing, failure := outcomeOf(tasks)
 		if len(short) == 0 {
 			return failure
 		}
-		if stuck := round > maxRounds || missing == before; failure == nil && stuck {
+		stuck := round > maxRounds || missing == lastMissing
+		switch {
+		case failure != nil:
+		case stuck || short[0].looking:
 			failure = c.roomError(short, nil)
-		}
-		if failure == nil {
-			failure = cause(ctx, c.makeRoom(ctx, short, round))
+		default:
+			failure = cause(ctx, c.makeRoom(ctx, all, short, round))
 		}
 		if failure != nil {
 			return c.giveUp(short, failure)
@@ -85,8 +77,21 @@ func (c *Catalog) fill(ctx context.Context, started func(), tasks ...*task) erro
 		for _, t := range short {
 			t.listed = true
 		}
-		tasks = short
+		tasks, lastMissing = short, missing
 	}
+}
+
+// outcomeOf returns the tasks that lack only room, the bytes that they miss, and the first failure of any other.
+func outcomeOf(tasks []*task) (short []*task, missing int64, failure error) {
+	for _, t := range tasks {
+		if errors.Is(t.err, cache.ErrNoRoom) {
+			short = append(short, t)
+			missing += t.run.shortfall.Bytes
+		} else {
+			failure = cmp.Or(failure, t.err)
+		}
+	}
+	return short, missing, failure
 }
 
 func (c *Catalog) enrol(tasks []*task, callOff context.CancelCauseFunc) {
@@ -204,17 +209,14 @@ func (t *task) check() error {
 // giveUp ends tasks that are short of room, and returns the error for their owner. Data that was fetched
 // for an order which got no room stays as long as nobody needs that room, unless the order was partial.
 func (c *Catalog) giveUp(short []*task, err error) error {
-	if interrupted := errors.Is(err, context.Canceled) || unavailable(err); interrupted {
-		return err // a sweep resumes them
+	if interrupted(err) {
+		return err
 	}
-	_, noRoom := errors.AsType[*RoomError](err)
+	noRoom := is[*RoomError](err)
 	accepted := noRoom
 	for _, t := range short {
 		accepted = accepted && (t.partial || t.looking)
-		if !t.looking {
-			t.g.edit(func(rec *record) { rec.Oversize = !t.partial })
-			t.g.setRefused(t.filter, !t.partial)
-		}
+		t.run.markIfOversize(&t.order, noRoom)
 		switch {
 		case t.looking && !t.run.looking: // the run's own tasks conclude it
 		case t.looking:
@@ -246,10 +248,15 @@ func (c *Catalog) fillAfter(chosen *choice, o order) {
 	ch := &choice{gen: g, base: chosen.base}
 	chosen.base = nil
 	o.verified = chosen.verified || g.empty()
+	g.countLater(1)
+	end := func() {
+		g.countLater(-1)
+		ch.release()
+	}
 	spawned := c.spawn(func(ctx context.Context) {
-		defer ch.release()
+		defer end()
 		err := c.fill(ctx, nil, &task{order: o, g: g, beforeEvicting: func() error {
-			ch.releaseRetiredBase()
+			ch.releaseSpentBase()
 			return g.checkSwitch(o.who, lease.Key{})
 		}})
 		g.retireIfReplaced(err)
@@ -264,6 +271,12 @@ func (c *Catalog) fillAfter(chosen *choice, o order) {
 		}
 	})
 	if !spawned {
-		ch.release()
+		end()
 	}
+}
+
+func (g *generation) countLater(change int) {
+	g.c.mu.Lock()
+	defer g.c.mu.Unlock()
+	g.fillsLater += change
 }

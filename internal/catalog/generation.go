@@ -50,6 +50,7 @@ type generation struct {
 	rec         record
 	run         *run
 	tasks       []*task // those who wait for it to be filled
+	fillsLater  int     // orders in progress for which no request waits
 	claimed     bool    // room is set aside for it
 	failure     failure
 	retry, mend backoff

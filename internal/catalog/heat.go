@@ -1,6 +1,8 @@
 package catalog
 
 import (
+	"context"
+	"slices"
 	"sync"
 	"time"
 
@@ -40,21 +42,47 @@ func (h *heat) add(now time.Time, file uint64, demandedBytes int64, cfg *config.
 	return true
 }
 
-// missed has a whole version fetched once it is being read through. An archive is
-// at its first miss, since each further one may cost a pass over it.
+// missed has a whole version fetched once it is being read through.
 func (l *datasetLayout) missed(g *generation, who source.Identity, n *cache.Node) {
-	c, cfg := l.c, l.c.cfg()
-	if g.frozen() || !g.Current() {
+	cfg := l.c.cfg()
+	if g.frozen() || g.fetcher.IsArchive() || cfg.HotFiles <= 0 {
 		return
 	}
-	o := order{who: who, why: whyRead}
-	if !g.fetcher.IsArchive() {
-		if cfg.HotFiles <= 0 || !g.heat.add(c.now(), n.Serial, g.tally.DemandBytes.Load(), cfg) {
-			return
-		}
-		o.why = "hot: it was being read through"
+	if g.heat.add(l.c.now(), n.Serial, g.tally.DemandBytes.Load(), cfg) && g.mayFillUnasked() {
+		l.c.fillLater(g, order{who: who, why: "hot: it was being read through"})
 	}
-	if rec := g.record(); !rec.filtered() && g.due() {
-		c.fillLater(g, o)
+}
+
+// mayFillUnasked is false for a split, whose user chose what to leave out.
+func (g *generation) mayFillUnasked() bool {
+	rec := g.record()
+	return g.Current() && !rec.filtered() && g.due()
+}
+
+// aboutToMiss has an archive that was only listed unpacked at its first read. In a compressed
+// one each miss would cost a pass up to its member, so the reader waits for the one pass instead.
+func (l *datasetLayout) aboutToMiss(ctx context.Context, g *generation, who source.Identity, n *cache.Node) {
+	if g.frozen() || !g.fetcher.IsArchive() {
+		return
 	}
+	if g.mayFillUnasked() {
+		l.c.fillLater(g, order{who: who, why: whyRead})
+	}
+	first, _, _ := g.data.Piece(n, 0)
+	if liesVerbatim := first.Pack != 0; liesVerbatim {
+		return
+	}
+	for g.beingFilled() && sleep(ctx, 10*time.Millisecond) {
+	}
+}
+
+// beingFilled reports whether a run that is under way, or about to be, may make all of g local. It makes that run a job's.
+func (g *generation) beingFilled() bool {
+	g.c.mu.Lock()
+	defer g.c.mu.Unlock()
+	if g.run != nil {
+		g.run.urgent.Store(true)
+	}
+	waitsForOthers := slices.ContainsFunc(g.tasks, func(t *task) bool { return t.filling.waiting })
+	return g.fillsLater > 0 && !waitsForOthers
 }

@@ -25,7 +25,9 @@ type holding struct {
 	// sheds says that it gives up its data, but for what keep picks, although it is held.
 	sheds bool
 	keep  []stager.Filter
-	inUse string // why it is open, if it is
+	// filling says that it does so although it is being filled.
+	filling bool
+	inUse   string // why it is open, if it is
 }
 
 // holdings is the cache as one request sees it.
@@ -37,6 +39,10 @@ type holdings struct {
 // holders lists the generations with data, other than the admission's own. a may be nil.
 func (c *Catalog) holders(a *admission) (all []holding) {
 	withData := slices.DeleteFunc(c.generations(), func(g *generation) bool { return g.data.Evicted() || g.onlyListed() })
+	capacity, tooLarge := c.store.Usage().Capacity, map[*generation]bool{}
+	for _, g := range withData {
+		tooLarge[g] = g.data.Totals().Bytes > capacity
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, g := range withData {
@@ -44,7 +50,8 @@ func (c *Catalog) holders(a *admission) (all []holding) {
 			continue
 		}
 		h := holding{g: g, Holder: space.Holder{ID: g.id, Group: g.name.Dataset, LastUsed: g.LastUsed()}}
-		h.keep, h.sheds = g.sheddableLocked()
+		h.filling = a != nil && a.mayTakeFromLocked(g, tooLarge[g])
+		h.keep, h.sheds = g.sheddableLocked(h.filling)
 		h.Held = c.table.CanRetire(lifecycle.Evicted, g.id) != nil
 		switch {
 		case !g.Current():
@@ -66,18 +73,19 @@ func (c *Catalog) holders(a *admission) (all []holding) {
 	return all
 }
 
-// sheddableLocked reports whether g has data that was refused for its size and that nobody is
-// adding to, and returns the splits in it that leases hold and that did fit.
-func (g *generation) sheddableLocked() (keep []stager.Filter, sheds bool) {
-	if g.frozen() || g.run != nil || len(g.tasks) > 0 {
+// sheddableLocked reports whether g has data that was refused for its size, or only looked at, and returns the splits in it
+// that leases hold and that did fit. With filling, the orders in progress count as refused. Otherwise they keep all of it.
+func (g *generation) sheddableLocked(filling bool) (keep []stager.Filter, sheds bool) {
+	inProgress := g.run != nil || len(g.tasks) > 0
+	if g.frozen() || g.claimed || inProgress && !filling {
 		return nil, false
 	}
-	refused := g.rec.Oversize
+	refused := g.rec.Oversize || g.rec.LookedAt || filling
 	for _, key := range g.c.table.Leases(g.id) {
 		for _, scope := range g.c.leases.Scopes(key, lifecycle.Name(g.name)) {
 			filter, _ := stager.NewFilter(scope.Include, scope.Exclude) // it took them before
 			switch {
-			case scope.Refused:
+			case scope.Refused || filling && scope.All() && !scope.Partial:
 				refused = true
 			case scope.All():
 				return nil, false
@@ -165,14 +173,15 @@ func (c *Catalog) roomError(tasks []*task, hs *holdings) error {
 		e.What = "the split of " + e.What
 	}
 	if hs == nil {
-		hs = &holdings{all: c.holders(&admission{c: c, filling: tasks[0].filling})}
+		hs = &holdings{all: c.holders(&admission{c: c, filling: tasks[0].filling, began: c.now()})}
 	}
-	e.Holders = c.describeHolders(hs.all, tasks[0].who)
+	e.Holders = c.describeHolders(hs.all, tasks[0])
 	return e
 }
 
 // describeHolders names the largest holders that who may know of, and sums up the others.
-func (c *Catalog) describeHolders(all []holding, who source.Identity) (lines []string) {
+func (c *Catalog) describeHolders(all []holding, asker *task) (lines []string) {
+	who := asker.who
 	const maxNamed = 5
 	slices.SortFunc(all, func(a, b holding) int { return cmp.Compare(b.g.data.Charge(), a.g.data.Charge()) })
 	var unnamed, evictable, unnamedCount int64
@@ -181,6 +190,8 @@ func (c *Catalog) describeHolders(all []holding, who source.Identity) (lines []s
 		switch {
 		case !h.Held:
 			evictable += bytes
+		case h.g.name == asker.g.name && h.g.Current():
+			lines = append(lines, fmt.Sprintf("its present copy (%s), which serves until the refresh ends unless you evict it first", units.Size(bytes)))
 		case len(lines) < maxNamed && h.g.guard.KnownTo(who):
 			lines = append(lines, fmt.Sprintf("%s (%s; %s)", h.g, units.Size(bytes), cmp.Or(h.inUse, h.g.whyHeld(who))))
 		default:

@@ -83,6 +83,7 @@ func (c *Catalog) pickLatest(ctx context.Context, who source.Identity, t *target
 		t.warning = fmt.Sprintf("the link %s leads nowhere that you can reach; using the greatest version, %s",
 			text.Printable(found.Dangling), text.Printable(found.Version))
 	case found.Linked:
+		t.byLatestLink = true
 		// What was staged under the link's own name, while it led to no version, would hide the link.
 		if hider := c.current(source.Name{Dataset: t.Dataset, Version: source.Latest}); hider != nil {
 			_ = c.retire(lifecycle.Evicted, hider) // if it is held, a later request finds it free

@@ -29,9 +29,8 @@ func (q *request) checkLeaseLimit(items []*item) error {
 			}
 		}
 	}
-	own := c.leases.Get(q.wish.lease)
 	for _, it := range items {
-		it.newlyLeased = it.newlyLeased || own == nil || own.Hold(lifecycle.Name(it.gen.name)) == nil
+		it.newlyLeased = it.newlyLeased || !c.table.HasLease(it.gen.id, q.wish.lease)
 		leased[it.gen.name] = it.gen
 	}
 	c.mu.Unlock()
@@ -59,7 +58,9 @@ func (q *request) unlease(it *item, refusal error) {
 	c.log.Warn("a version was taken off a lease", "lease", key.ID, "error", refusal)
 	c.mu.Lock()
 	it.gen.unleased[key.UID] = text.Raw("it is not leased: " + refusal.Error())
-	c.dropHoldLocked(key, lifecycle.Name(it.gen.name))
+	if c.table.HasLease(it.gen.id, key) {
+		c.dropHoldLocked(key, lifecycle.Name(it.gen.name))
+	}
 	c.mu.Unlock()
 	_ = c.saveLease(key) // the lease loop tries again
 }

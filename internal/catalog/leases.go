@@ -76,6 +76,34 @@ func (c *Catalog) Leases() int {
 	return c.leases.Len()
 }
 
+// trackLeasing notes that a request which takes a lease is in progress, or no longer is.
+func (c *Catalog) trackLeasing(l *leasing, inProgress bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if l != nil && inProgress {
+		c.leasings[l] = true
+	} else {
+		delete(c.leasings, l)
+	}
+}
+
+// endLeasingsLocked keeps the requests in progress from bringing back the leases that ends accepts.
+func (c *Catalog) endLeasingsLocked(ends func(*lease.Lease) bool) {
+	for l := range c.leasings {
+		l.ended = l.ended || ends(l.terms)
+	}
+}
+
+// awaitedLocked reports whether a client still waits for a stage under a lease, whose time then does not run out.
+func (c *Catalog) awaitedLocked(key lease.Key) bool {
+	for l := range c.leasings {
+		if l.key() == key && !l.detached {
+			return true
+		}
+	}
+	return false
+}
+
 // dropHoldLocked takes a lease off the generation that it holds under a name.
 func (c *Catalog) dropHoldLocked(key lease.Key, name lifecycle.Name) {
 	c.leases.Drop(key, name)
@@ -134,20 +162,23 @@ func (c *Catalog) Release(ctx context.Context, caller Caller, req api.ReleaseReq
 		return result, fault.Usage.Errorf("name either a lease or a job")
 	}
 	anyUsersJob := isOperator(who) && req.User == ""
+	ends := func(l *lease.Lease) bool {
+		own, ofJob := l.UID == who.UID, req.Job != "" && l.EndsWith(req.Job)
+		return own && l.ID == req.Lease || ofJob && (own || anyUsersJob)
+	}
 	var ended []lease.Key
 	var ownNames []string
 	var namesakes []uint32
 	c.mu.Lock()
+	c.endLeasingsLocked(ends)
 	for l := range c.leases.All {
-		own, named := l.UID == who.UID, l.ID == req.Lease
-		ofJob := req.Job != "" && l.EndsWith(req.Job)
 		switch {
-		case own && named || ofJob && (own || anyUsersJob):
+		case ends(l):
 			ended = append(ended, l.Key())
 			result.Versions = appendNewUsage(result.Versions, c.endLeaseLocked(l))
-		case own:
+		case l.UID == who.UID:
 			ownNames = append(ownNames, string(l.ID))
-		case named:
+		case l.ID == req.Lease:
 			namesakes = append(namesakes, l.UID)
 		}
 	}
@@ -204,10 +235,12 @@ func (c *Catalog) reviewLease(seen *lease.Lease, signs lease.Signs) {
 	c.mu.Lock()
 	l := c.leases.Get(seen.Key())
 	unchanged := l != nil && l.Taken.Equal(seen.Taken) && slices.Equal(l.Attached, seen.Attached)
+	lasts = lasts || c.awaitedLocked(seen.Key())
 	if unchanged && lasts {
 		c.leases.Extend(l.Key(), now)
 	} else if unchanged {
 		c.endLeaseLocked(l)
+		c.endLeasingsLocked(func(terms *lease.Lease) bool { return terms.Key() == seen.Key() })
 	}
 	c.mu.Unlock()
 	if unchanged && !lasts {

@@ -69,6 +69,7 @@ func (o *observer) observeLocal() {
 		ReusedName:       !g.source.Versioned() && !g.ownsItsName() && o.target.fingerprint == "",
 		RefreshAdmitted:  c.refreshAdmittedLocked(g),
 	}
+	o.observeScopesLocked()
 	beingVerified := g.beingVerifiedLocked()
 	c.mu.Unlock()
 	// The publication of a named version stands for the source, so that a thousand nodes need not each walk it.
@@ -80,6 +81,21 @@ func (o *observer) observeLocal() {
 		o.seen.Content = lifecycle.Verified
 	}
 	o.seen.Match = o.match()
+}
+
+func (o *observer) observeScopesLocked() {
+	c, g := o.c, o.gen
+	o.seen.AddsFiles = o.seen.Leased != lifecycle.Unleased
+	for _, key := range c.table.Leases(g.id) {
+		for _, held := range c.leases.Scopes(key, lifecycle.Name(g.name)) {
+			if held.Covers(o.files) {
+				o.seen.AddsFiles = false
+			}
+			if key == o.lease && !held.Refused && !o.files.Covers(held) {
+				o.seen.DropsFiles = true
+			}
+		}
+	}
 }
 
 func (c *Catalog) refreshAdmittedLocked(g *generation) bool {
@@ -186,7 +202,9 @@ func (o *observer) survey(ctx context.Context, g *generation) (changed bool, err
 	}
 	outOfTime := err != nil && ctx.Err() == nil && limited.Err() != nil && g.source.Up()
 	if outOfTime {
-		return true, nil
+		// A leased path can get no new generation. The run then finds any change, and the user is warned of it.
+		pathIsLeased := o.seen.Leased != lifecycle.Unleased && o.intent.Reference != lifecycle.Present
+		return !pathIsLeased, nil
 	}
 	return changed, cause(ctx, err)
 }
@@ -201,6 +219,11 @@ func (o *observer) refusal(ctx context.Context, reason lifecycle.Reason) error {
 	return o.c.suggest(ctx, o.who, o.target, o.sourceErr)
 }
 
+func (g *generation) outdatedWarning() string {
+	return text.Printable(g.origin) + " changed while a lease kept what had been staged of it, so parts of this copy are older; " +
+		"the first stage after its leases have ended brings it up to date"
+}
+
 // explain warns the user of a generation that may not be what the source has.
 func (o *observer) explain(ctx context.Context, reason lifecycle.Reason, ch *choice) {
 	g := o.gen
@@ -209,6 +232,8 @@ func (o *observer) explain(ctx context.Context, reason lifecycle.Reason, ch *cho
 	case reason == lifecycle.LeaseKeepsPath:
 		ch.keptForLease = o.refusal(ctx, reason)
 		ch.warnings = append(ch.warnings, fmt.Sprintf("%s has changed, and is used as it was staged: %v", text.Printable(g.origin), ch.keptForLease))
+	case o.seen.Outdated && o.seen.Comparison != lifecycle.Unchanged:
+		ch.warnings = append(ch.warnings, g.outdatedWarning())
 	case reason == lifecycle.SourceFailed || unansweredLink:
 		ch.warnings = append(ch.warnings, fmt.Sprintf("cannot look for changes (%v); using %s as it was staged", o.sourceErr, g))
 	}

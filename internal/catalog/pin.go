@@ -134,6 +134,11 @@ func (c *Catalog) Unpin(ctx context.Context, caller Caller, req api.RefRequest) 
 		names = []source.Name{g.name, {Dataset: t.Dataset}}
 	}
 	c.mu.Unlock()
+	// A directory called latest may have been pinned, and be a link to this version by now.
+	latest := source.Name{Dataset: t.Dataset, Version: source.Latest}
+	if t.byLatestLink && c.current(latest) != nil {
+		names = append(names, latest)
+	}
 	for _, name := range names {
 		if err := c.storePin(name, nil); err != nil {
 			return api.Status{}, err

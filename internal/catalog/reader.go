@@ -74,6 +74,7 @@ func (s *servedGeneration) Open(ctx context.Context, caller fusefs.Caller, n *ca
 
 func (s *servedGeneration) Read(ctx context.Context, caller fusefs.Caller, n *cache.Node, piece int64, dst []byte, off int) error {
 	who := s.Identity(caller)
+	s.g.c.layout.aboutToMiss(ctx, s.g, who, n)
 	err := s.g.fetcher.Read(ctx, who, n, piece, dst, off)
 	if err == nil {
 		s.g.c.layout.missed(s.g, who, n)

@@ -19,19 +19,22 @@ import (
 // target is the version that a reference means. Its Version is empty for the present state of unversioned data.
 type target struct {
 	source.Name
-	src         *source.Source
-	path        string // under a root
-	rest        string // of a path that leads into the version
-	atSource    bool   // it was named by its path on the NAS
-	fingerprint string
-	warning     string
+	src          *source.Source
+	path         string // under a root
+	rest         string // of a path that leads into the version
+	atSource     bool   // it was named by its path on the NAS
+	byLatestLink bool   // the source's own link "latest" led to it
+	inMount      bool   // it was named by its path in the mount
+	asServed     bool   // it means what that path serves now, wherever a link at the source leads
+	fingerprint  string
+	warning      string
 }
 
 func (t *target) kind() lifecycle.Reference {
 	switch {
 	case t.Version == "":
 		return lifecycle.Present
-	case !t.src.Versioned():
+	case !t.src.Versioned() || t.asServed:
 		return lifecycle.Exact
 	case t.Version == source.Latest:
 		return lifecycle.Moving
@@ -67,6 +70,7 @@ func (l *datasetLayout) resolve(ctx context.Context, who source.Identity, r refe
 	case r.path == "":
 		t.Name = r.Name
 	case inMount && rel != "":
+		t.inMount = true
 		t.Dataset, rel, _ = strings.Cut(rel, "/")
 		t.Version, t.rest, _ = strings.Cut(rel, "/")
 	default:

@@ -10,7 +10,6 @@ import (
 	"stagefs/cache"
 	"stagefs/internal/manifest"
 	"stagefs/internal/space"
-	"stagefs/stager"
 )
 
 // rehearsal finds out, once for all who share a run, whether the rest of it would fail.
@@ -29,9 +28,14 @@ type need struct {
 	least, most int64
 }
 
+// bytes allows for the data that was shed, for another request, since the run ended.
+func (n *need) bytes() int64 {
+	return n.least + max(n.run.totals.LocalBytes-n.g.data.Totals().LocalBytes, 0)
+}
+
 func newNeed(t *task, round int) *need {
 	s := t.run.shortfall
-	overhead := overheadOf(s)
+	overhead := t.run.overhead()
 	n := &need{task: t, least: s.Least + overhead, most: s.Most + overhead}
 	if round > 1 { // what looked sparse was not
 		n.least = n.most
@@ -39,9 +43,13 @@ func newNeed(t *task, round int) *need {
 	return n
 }
 
-// overheadOf returns the room that is needed beside that for the data.
-func overheadOf(s stager.Shortfall) int64 {
+// overhead returns the room that a run which ended short needs beside that for its data.
+func (r *run) overhead() int64 {
+	s := r.shortfall
 	overhead := cache.ListedOverhead(s.Files, s.Bytes)
+	if r.filter.All() {
+		overhead = max(overhead, r.g.data.IndexBytes()) // the manifest has every entry
+	}
 	if s.Least < s.Most {
 		overhead += manifest.PieceSize // a hole takes a slot until it has been read
 	}
@@ -54,11 +62,8 @@ var errUnrehearsed = errors.New("not rehearsed")
 // errWait means that the room is held by requests that may yet let go of it.
 var errWait = errors.New("waiting for room")
 
-// makeRoom gets the tasks of one filling their room, or evicts nothing.
-func (c *Catalog) makeRoom(ctx context.Context, tasks []*task, round int) error {
-	if tasks[0].looking {
-		return c.roomError(tasks, nil)
-	}
+// makeRoom gets those tasks of a filling their room that are short of it, or evicts nothing.
+func (c *Catalog) makeRoom(ctx context.Context, all, tasks []*task, round int) error {
 	var needs []*need
 	for _, t := range tasks {
 		if !slices.ContainsFunc(needs, func(n *need) bool { return n.g == t.g }) {
@@ -68,7 +73,7 @@ func (c *Catalog) makeRoom(ctx context.Context, tasks []*task, round int) error 
 	a := &admission{c: c, filling: tasks[0].filling, tasks: tasks, needs: needs, inUse: map[uint32]string{}, began: c.now()}
 	defer a.setWaiting(false)
 	for ctx.Err() == nil {
-		for _, t := range tasks {
+		for _, t := range all {
 			if err := t.checkBeforeEvicting(); err != nil {
 				return err
 			}
@@ -81,7 +86,7 @@ func (c *Catalog) makeRoom(ctx context.Context, tasks []*task, round int) error 
 			}
 		case errors.Is(err, errWait):
 			a.setWaiting(true)
-			sleep(ctx, 100*time.Millisecond)
+			sleep(ctx, min(50*time.Millisecond+c.since(a.began)/10, 2*time.Second)) // each try measures the cache
 		default:
 			return err
 		}
@@ -146,7 +151,7 @@ func (a *admission) rehearse() error {
 		if once.examineErr != nil {
 			return cause(ctx, once.examineErr)
 		}
-		n.least = once.need + overheadOf(r.shortfall)
+		n.least = once.need + r.overhead()
 		n.most = n.least
 		if n.digest != "" {
 			if err := g.checkDigest(once.digest, n.digest); err != nil {
@@ -182,7 +187,7 @@ func (a *admission) try() error {
 		}
 		// The claims come first, or others' writes would take the room as it comes free.
 		a.claim(a.needed())
-		err := c.takeSteps(plan.Steps, "to make room for "+a.tasks[0].g.String())
+		err := c.takeSteps(holdings, plan.Steps, "to make room for "+a.tasks[0].g.String())
 		if err == nil {
 			a.admit(len(plan.Steps) > 0)
 			return nil
@@ -220,7 +225,7 @@ func (a *admission) request() space.Request {
 		if len(g.tasks) == 0 || a.owns(g) {
 			continue
 		}
-		r.Patient = r.Patient || a.mayWaitForLocked(g) && c.since(a.began) < patience
+		r.Patient = r.Patient || a.mayWaitForLocked(g)
 		var ahead int64
 		for _, t := range g.tasks {
 			if t.filling.waiting && t.filling.number < a.filling.number {
@@ -234,7 +239,7 @@ func (a *admission) request() space.Request {
 
 func (a *admission) needed() (bytes int64) {
 	for _, n := range a.needs {
-		bytes += n.least
+		bytes += n.bytes()
 	}
 	return bytes
 }
@@ -255,7 +260,7 @@ func (a *admission) claim(bytes int64) {
 	}
 	a.c.mu.Unlock()
 	for _, n := range a.needs {
-		share := max(min(n.least, bytes), 0)
+		share := max(min(n.bytes(), bytes), 0)
 		n.g.data.Claim(share)
 		bytes -= share
 	}
@@ -272,7 +277,7 @@ func (a *admission) admit(evicted bool) {
 }
 
 // patience is how long a request waits for a command that is about to let go of a generation,
-// or for another request whose refusal would spare some evictions.
+// and for another request before it takes the room that this has filled without a promise.
 const patience = 3 * time.Second
 
 // mayWaitForLocked reports whether a request which holds g may yet be refused, or is about to end.
@@ -286,6 +291,19 @@ func (a *admission) mayWaitForLocked(g *generation) bool {
 		return !t.filling.waiting || t.filling.number > a.filling.number
 	})
 	return g.source.Up() && !admitted && !onlyOlderWaiters
+}
+
+// mayTakeFromLocked reports whether g gives up the room that others are filling without having been promised it.
+// It does if they only look, or cannot fit. Otherwise it does after a wait, unless a job may have read the data.
+func (a *admission) mayTakeFromLocked(g *generation, tooLarge bool) bool {
+	// A run of a split would not notice that it has lost files. One of everything does, at the freeze.
+	firm := func(o *order) bool { return o.partial || !o.filter.All() }
+	if g.run == nil && len(g.tasks) == 0 || g.claimed || g.frozen() || g.run != nil && firm(&g.run.order) ||
+		slices.ContainsFunc(g.tasks, func(t *task) bool { return firm(&t.order) }) {
+		return false
+	}
+	waited := a.c.since(a.began) > patience && !a.c.table.Protected(g.id)
+	return g.rec.LookedAt || tooLarge || waited
 }
 
 func (a *admission) owns(g *generation) bool {

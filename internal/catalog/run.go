@@ -49,8 +49,9 @@ type run struct {
 	done      chan struct{}
 	began     time.Time
 
-	// These are set before done is closed. shortfall is what is missing if err is ErrNoRoom.
+	// These are set before done is closed. shortfall is what was missing of totals, if it failed.
 	err       error
+	totals    cache.Totals
 	shortfall stager.Shortfall
 
 	concluded sync.Once
@@ -143,30 +144,54 @@ func (r *run) priority() source.Priority {
 	return source.Background
 }
 
+func (r *run) fetch() error {
+	g := r.g
+	if g.fetcher.IsArchive() && g.rootListed() && !r.listed && !g.data.Damaged() {
+		// Its listing is complete and cannot change, so a pass over it that would only run out of room is spared.
+		if missing, err := g.fetcher.Shortfall(r.ctx, r.filter); err == nil && missing.Least > g.c.store.RoomFor(g.data) {
+			return cache.ErrNoRoom
+		}
+	}
+	return g.fetcher.Run(r.ctx, stager.Plan{
+		Who: r.who, Priority: r.priority, Filter: r.filter, Unmatched: func() { r.unmatched.Store(true) },
+		ListOnly: r.listOnly, Walk: r.walk, Fingerprint: r.fingerprint, Listed: r.listed, MayFreeze: g.mayFreeze,
+	})
+}
+
+// mayFreeze reports whether a freeze would cost nobody their data. It charges the whole index, which
+// listing got for free, and writes a manifest of about half that size. The cache keeps a small margin for this.
+func (g *generation) mayFreeze() bool {
+	c := g.c
+	c.mu.Lock()
+	admitted := g.claimed
+	c.mu.Unlock()
+	margin := c.store.Usage().Capacity / 128
+	return admitted || c.store.RoomFor(g.data)+margin >= g.data.IndexBytes()/2
+}
+
 func (r *run) carryOut() {
 	g, c := r.g, r.g.c
 	wasFrozen, localBefore := g.frozen(), g.data.Totals().LocalBytes
 	if !r.listOnly && !wasFrozen && !r.listed {
 		c.log.Info("staging", "version", g.String(), "uid", r.who.UID, "why", r.why)
 	}
-	err := g.fetcher.Run(r.ctx, stager.Plan{
-		Who: r.who, Priority: r.priority, Filter: r.filter, Unmatched: func() { r.unmatched.Store(true) },
-		ListOnly: r.listOnly, Walk: r.walk, Fingerprint: r.fingerprint, Listed: r.listed,
-	})
+	err := r.fetch()
 	if r.listOnly || c.ctx.Err() != nil {
 		r.end(err)
 		return
 	}
 	c.recount(g.name.Dataset)
-	if errors.Is(err, cache.ErrNoRoom) {
+	if err != nil && !interrupted(err) && !g.frozen() {
+		r.totals = g.data.Totals()
 		var failed error
-		if r.shortfall, failed = g.fetcher.Shortfall(r.ctx, r.filter); failed != nil {
+		if r.shortfall, failed = g.fetcher.Shortfall(r.ctx, r.filter); failed != nil && errors.Is(err, cache.ErrNoRoom) {
 			err = failed
 		}
 	}
 	switch {
 	case errors.Is(err, cache.ErrNoRoom): // its tasks go on to make room, or conclude it
 	case err != nil:
+		r.markIfOversize(&r.order, false)
 		r.conclude(err, g.data.Totals().LocalBytes > localBefore)
 	default:
 		r.succeed(wasFrozen)
@@ -184,6 +209,21 @@ func (r *run) end(err error) {
 	g.c.mu.Unlock()
 	close(r.done)
 }
+
+// markIfOversize records that an order which has failed holds no room, if it was refused that or would have been.
+func (r *run) markIfOversize(o *order, refused bool) {
+	g := r.g
+	if o.looking || !refused && r.shortfall.Least <= g.c.Room() {
+		return
+	}
+	g.edit(func(rec *record) { rec.Oversize = !o.partial })
+	if !o.partial {
+		g.setRefused(o.filter, true)
+	}
+}
+
+// interrupted reports whether an error is one after which a sweep resumes the order.
+func interrupted(err error) bool { return errors.Is(err, context.Canceled) || unavailable(err) }
 
 // succeed records that all which the run picked is local.
 func (r *run) succeed(wasFrozen bool) {

@@ -29,6 +29,8 @@ func (l *singleLayout) missed(*generation, source.Identity, *cache.Node) {}
 func (l *singleLayout) stateOf(*record) lifecycle.State                  { return lifecycle.Dormant }
 func (l *singleLayout) pathOf(source.Name) string                        { return l.c.cfg().Mount }
 
+func (l *singleLayout) aboutToMiss(context.Context, *generation, source.Identity, *cache.Node) {}
+
 func (l *singleLayout) checkRefresh() error {
 	return fault.Usage.Errorf("a mount of one directory is refreshed by mounting it again")
 }

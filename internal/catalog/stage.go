@@ -94,6 +94,7 @@ func (c *Catalog) newRequest(ctx context.Context, caller Caller, req api.StageRe
 	if err := q.validate(); err != nil {
 		return nil, err
 	}
+	q.wish.files = scopeOf(q.filter, req.Partial)
 	if req.Refresh {
 		q.wish.freshness = lifecycle.Fresh
 	}
@@ -102,7 +103,7 @@ func (c *Catalog) newRequest(ctx context.Context, caller Caller, req api.StageRe
 	}
 	terms, err := c.leaseTerms(q.wish.who, caller.PID, &req)
 	if terms != nil {
-		q.leasing = &leasing{terms: terms, scope: scopeOf(q.filter, req.Partial), warn: func(err error) { q.warn("%v", err) }}
+		q.leasing = &leasing{terms: terms, scope: q.wish.files, warn: func(err error) { q.warn("%v", err) }}
 		q.wish.lease = terms.Key()
 	}
 	return q, err
@@ -140,7 +141,9 @@ func (c *Catalog) start(q *request) error {
 		q.cancel()
 		return err
 	}
+	c.trackLeasing(q.leasing, true)
 	finish := func(err error) {
+		c.trackLeasing(q.leasing, false)
 		c.queue.remove(q)
 		q.cancel()
 		q.mu.Lock()

@@ -3,15 +3,10 @@ package catalog
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"path/filepath"
 	"slices"
-	"strings"
-	"syscall"
 	"time"
 
-	"stagefs/cache"
 	"stagefs/internal/fault"
 	"stagefs/internal/lease"
 	"stagefs/internal/lifecycle"
@@ -118,31 +113,9 @@ func (q *request) checkFingerprint(ctx context.Context, it *item) error {
 }
 
 // checkRest returns nil if a path that leads into a version names something there.
-// An archive can say so only once it has been read.
 func (q *request) checkRest(ctx context.Context, it *item) error {
-	g := it.gen
-	if it.rest == "" || g.fetcher.IsArchive() && !g.rootListed() {
-		return nil
-	}
-	n, err := g.data.Node(cache.Root)
-	for name := range strings.SplitSeq(it.rest, "/") {
-		// What lies behind a link, or in a directory that may be closed to the user, is for the mount to say.
-		if err != nil || n.Type() == syscall.S_IFLNK || !g.guard.MayEnter(q.wish.who, &n) {
-			break
-		}
-		switch {
-		case !n.IsDir():
-			err = cache.ErrAbsent
-		case g.frozen() || g.fetcher.IsArchive():
-			n, err = g.data.Lookup(n.Serial, name)
-		default:
-			n, err = g.fetcher.Lookup(ctx, q.wish.who, n.Serial, name)
-		}
-	}
-	if errors.Is(err, cache.ErrAbsent) {
-		return fault.NotFound.Errorf("%s has no %s; check the path", g, text.Printable(filepath.Join(g.origin, it.rest)))
-	}
-	return nil // any other failure shows as the version is staged
+	_, _, err := it.findRest(ctx, q.wish.who)
+	return err
 }
 
 // commitEarly switches and leases all that need not wait for its data.
@@ -169,40 +142,40 @@ func (q *request) commitEarly(items []*item) error {
 
 // commit commits the items that pick accepts. The caller holds handing.
 func (q *request) commit(items []*item, pick func(*item) bool, shows bool) error {
-	picked := slices.DeleteFunc(slices.Clone(items), func(it *item) bool { return !pick(it) })
+	picked := slices.DeleteFunc(slices.Clone(items), func(it *item) bool { return it.committed || !pick(it) })
 	var list []commitment
 	for _, it := range picked {
 		it.gen.touch()
-		// Only its holder's own refresh moves a lease, and only while that holder waits for the answer.
-		movesLease := q.Refresh && !q.detached
-		list = append(list, commitment{gen: it.gen, switches: it.timing != lifecycle.Never, movesLease: movesLease, shows: shows && q.leasing != nil})
+		list = append(list, commitment{
+			gen: it.gen, switches: it.timing != lifecycle.Never, shows: shows && q.leasing != nil,
+			movesLease: q.movesLeaseLocked(), check: func() error { return q.checkOneGenerationLocked(it) },
+		})
 	}
-	var l *leasing
-	if q.leasing != nil {
-		l = new(*q.leasing)
-		l.check = func() error { return q.checkLeaseLocked(picked) }
-	}
-	err := q.c.commit(q.wish.who, l, list...)
+	err := q.c.commit(q.wish.who, q.leasing, list...)
 	for _, it := range picked {
 		it.committed = err == nil
 	}
 	return err
 }
 
-// checkLeaseLocked starts the request over if another task of its job has just leased another generation of the same unversioned data.
-func (q *request) checkLeaseLocked(items []*item) error {
-	for _, it := range items {
-		if other := q.c.leasedGenerationLocked(q.wish, it.target); other != nil && other != it.gen {
-			return lifecycle.ErrOvertaken
-		}
-	}
-	return nil
+// movesLeaseLocked is true for a refresh, and only while the lease's holder waits for the answer. The caller holds handing.
+func (q *request) movesLeaseLocked() bool { return q.Refresh && !q.detached }
+
+// checkOneGenerationLocked starts the request over if another task of its job has just leased another generation of the same unversioned data.
+func (q *request) checkOneGenerationLocked(it *item) error {
+	other := q.c.leasedGenerationLocked(q.wish, it.target)
+	return overtakenIf(other != nil && other != it.gen, nil)
 }
 
 // detach notes that the client has its answer, or has stopped waiting for it. Its job may read from now on.
 func (q *request) detach() {
 	q.handing.Lock()
 	q.detached = true
+	q.c.mu.Lock()
+	if q.leasing != nil {
+		q.leasing.detached = true
+	}
+	q.c.mu.Unlock()
 	if !closed(q.done) {
 		q.leaseMeanwhileLocked()
 	}
@@ -225,28 +198,41 @@ func (q *request) leaseMeanwhile() {
 	q.leaseMeanwhileLocked()
 }
 
-// leaseMeanwhileLocked leases what the path of an unfinished refresh still shows, since the job may start
-// on that. The refresh then cannot switch the path under it.
+// leaseMeanwhileLocked leases what the path of an unfinished refresh shows, since the job may start on that.
+// The refresh then cannot switch the path under it. One that has cost others their data switches now instead.
 func (q *request) leaseMeanwhileLocked() {
+	// A client that a restart cuts off asks again, and `run` starts no command without its answer.
+	noJobStarts := q.c.stopping.Load() || q.WhileAlive
+	if q.leasing == nil || q.wish.digest != "" || noJobStarts {
+		return
+	}
 	q.mu.Lock()
 	items := q.items
 	q.mu.Unlock()
 	for _, it := range items {
-		old := q.c.current(it.gen.name)
-		if q.leasing == nil || it.committed || q.wish.digest != "" || old == nil || !old.hold() {
-			continue
+		if old := q.c.current(it.gen.name); !it.committed && old != nil && old.hold() {
+			q.leaseOldOrNew(it, old)
+			old.release()
 		}
-		if err := q.c.commit(q.wish.who, q.leasing, commitment{gen: old, shows: true}); err != nil {
-			q.warn("%s is not leased: %v", old, err)
-		}
-		old.release()
+	}
+}
+
+func (q *request) leaseOldOrNew(it *item, old *generation) {
+	q.c.mu.Lock()
+	hasEvicted := q.c.refreshAdmittedLocked(old)
+	q.c.mu.Unlock()
+	if hasEvicted && q.commit([]*item{it}, func(*item) bool { return true }, true) == nil {
+		return
+	}
+	if err := q.c.commit(q.wish.who, q.leasing, commitment{gen: old, shows: true}); err != nil {
+		q.warn("%s is not leased: %v", old, err)
 	}
 }
 
 func (q *request) mover() lease.Key {
 	q.handing.Lock()
 	defer q.handing.Unlock()
-	if !q.Refresh || q.detached {
+	if !q.movesLeaseLocked() {
 		return lease.Key{}
 	}
 	return q.wish.lease
@@ -261,7 +247,7 @@ func (q *request) task(ctx context.Context, it *item) *task {
 		},
 		watch: q.leaseWatch(it),
 		beforeEvicting: func() error {
-			it.releaseRetiredBase()
+			it.releaseSpentBase()
 			return cmp.Or(it.gen.checkSwitch(q.wish.who, q.mover()), q.checkListing(ctx, it))
 		},
 	}
@@ -308,7 +294,7 @@ func (q *request) fill(ctx context.Context, items []*item) error {
 			q.warn("no file matches the patterns given to --include and --exclude, in %s", refOf(items[i].Name))
 		}
 		if t.run != nil && t.g.data.Withheld() {
-			q.warn("%s has changed; a lease keeps what was staged of it before, so parts of this copy are older", text.Printable(t.g.origin))
+			q.warn("%s", t.g.outdatedWarning())
 		}
 		if t.g.data.Lost() || t.g.retireIfReplaced(t.err) {
 			return lifecycle.ErrOvertaken // it starts anew under the same path

@@ -166,6 +166,9 @@ func (c *Catalog) describe(ctx context.Context, who source.Identity, t target) (
 	if relinked != "" {
 		s.Warnings = append(slices.Clip(s.Warnings), text.Raw(relinked))
 	}
+	if g.record().Outdated {
+		s.Warnings = append(slices.Clip(s.Warnings), text.Raw(g.outdatedWarning()))
+	}
 	return s, nil
 }
 

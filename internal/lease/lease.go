@@ -73,6 +73,9 @@ func (s Scope) SameFiles(other Scope) bool {
 	return slices.Equal(s.Include, other.Include) && slices.Equal(s.Exclude, other.Exclude)
 }
 
+// Covers reports whether s is known to have all the files of other.
+func (s Scope) Covers(other Scope) bool { return s.All() || s.SameFiles(other) }
+
 // Key returns the lease's name.
 func (l *Lease) Key() Key { return Key{UID: l.UID, ID: string(l.ID)} }
 

@@ -131,6 +131,10 @@ type Observation struct {
 	Comparison Comparison
 	Match      Match
 	Leased     Leased
+	// AddsFiles says that the request asks for files that none of those leases does.
+	AddsFiles bool
+	// DropsFiles says that the asker's lease holds files that the request leaves out.
+	DropsFiles bool
 	// RecentlyCompared says that the last comparison is younger than revalidate_after.
 	RecentlyCompared bool
 	// Outdated says that it was frozen under a lease which kept changes at the source out of it.
@@ -286,21 +290,25 @@ func needsComparison(in Intent, seen Observation) bool {
 		// The run in progress may have passed a directory long ago.
 		return in.Freshness != AsStaged
 	case leased:
-		// A run would keep changes out, for the lease's sake.
-		return in.Freshness != AsStaged || seeksListing || due
+		// A run would keep changes out for the lease's sake, and so mix the files that it adds with older ones.
+		return in.Freshness != AsStaged || seeksListing || due || seen.AddsFiles && in.Purpose != Inspect
 	}
-	// A run brings the index up to date, but too late for a lease, which would fix what is there now.
-	return in.Lease && in.Expects == AnyContent
+	// A run brings the index up to date. That is too late for a lease, which
+	// would fix what is there now, and too early for an expectation that may fail.
+	return in.Lease || in.Expects != AnyContent
 }
 
 func succeed(in Intent, seen Observation) Decision {
 	asksForChange := in.Purpose == Stage && in.Freshness == Fresh
-	pathIsLeased := leasedByOthers(seen) || seen.Leased == ByAsker && !asksForChange
-	cannotBeFinished := seen.Content != Frozen && seen.Source == Recreated
+	movesLease := asksForChange && !seen.DropsFiles
+	pathIsLeased := leasedByOthers(seen) || seen.Leased == ByAsker && !movesLease
+	wouldBeMixed := seen.Comparison == Changed && seen.AddsFiles
+	cannotBeFinished := seen.Content != Frozen && (seen.Source == Recreated || wouldBeMixed)
+	getsNewContent := in.Reference == Present || !pathIsLeased
 	switch {
-	case in.Purpose == Inspect:
+	case in.Purpose == Inspect && (getsNewContent || in.Freshness != AsStaged):
 		return Decision{Action: Succeed, Switch: Never}
-	case in.Reference == Present || !pathIsLeased:
+	case getsNewContent:
 		return Decision{Action: Succeed, Switch: timing(in, seen)}
 	case asksForChange || cannotBeFinished:
 		return Decision{Action: Refuse, Reason: LeaseKeepsPath}
@@ -312,7 +320,8 @@ func timing(in Intent, seen Observation) Timing {
 	newPath := in.Reference == Present
 	// A job that starts now must not read the old data first and the new data later.
 	jobStartsNow := in.Lease && in.Prompt
-	oldServesMeanwhile := !newPath && seen.Content == Frozen && (in.Freshness == Fresh || in.Purpose == Keep)
+	oldIsWanted := seen.Content == Frozen || seen.Leased == ByAsker
+	oldServesMeanwhile := !newPath && oldIsWanted && (in.Freshness == Fresh || in.Purpose == Keep)
 	switch {
 	case in.Expects == Digest:
 		return OnceStaged

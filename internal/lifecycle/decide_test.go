@@ -35,14 +35,17 @@ func TestDecide(t *testing.T) {
 		"unfinished, and gone":             {Intent{}, Observation{Content: Unverified, Source: Missing}, noSource},
 		"unfinished, and replaced":         {Intent{}, Observation{Content: Unverified, Source: Recreated}, atOnce},
 		"a leased split, replaced":         {Intent{}, Observation{Content: Unverified, Source: Recreated, Leased: ByOthers}, leased},
-		"a leased split, staged whole":     {Intent{}, Observation{Content: Unverified, Leased: ByOthers}, fill},
+		"a leased split, with more asked":  {Intent{}, Observation{Content: Unverified, Leased: ByOthers, AddsFiles: true}, compare},
+		"the same, and changed since":      {Intent{}, Observation{Content: Unverified, Leased: ByOthers, AddsFiles: true, Comparison: Changed}, leased},
+		"a split, with a digest expected":  {Intent{Expects: Digest}, Observation{Content: Unverified, Comparison: Changed}, onceStaged},
+		"a leased split, staged again":     {Intent{}, Observation{Content: Unverified, Leased: ByOthers}, fill},
 		"first lease on an old index":      {Intent{Lease: true}, Observation{Content: Unverified}, compare},
 		"the same, found changed":          {Intent{Lease: true}, Observation{Content: Unverified, Comparison: Changed}, atOnce},
 		"one more job of an array":         {Intent{Lease: true}, Observation{Content: Verified, Leased: ByOthers}, fill},
 		"relinked":                         {Intent{}, Observation{Content: Frozen, Source: Relinked}, atOnce},
 		"relinked under its own lease":     {Intent{Lease: true}, Observation{Content: Frozen, Source: Relinked, Leased: ByAsker}, Decision{Action: Reuse, Reason: LeaseKeepsPath}},
 		"relinked, for a rule":             {Intent{Purpose: Keep}, Observation{Content: Frozen, Source: Relinked}, onceStaged},
-		"relinked, for a diff":             {Intent{Purpose: Inspect}, Observation{Content: Frozen, Source: Relinked, Leased: ByOthers}, Decision{Action: Succeed, Switch: Never}},
+		"relinked, for a diff":             {Intent{Purpose: Inspect, Freshness: Fresh}, Observation{Content: Frozen, Source: Relinked, Leased: ByOthers}, Decision{Action: Succeed, Switch: Never}},
 		"relinked, old digest expected":    {Intent{Expects: Digest}, Observation{Content: Frozen, Source: Relinked, Match: Matches}, reuse},
 		"relinked, other digest expected":  {Intent{Expects: Digest}, Observation{Content: Frozen, Source: Relinked, Match: Mismatch}, onceStaged},
 		"wrong digest":                     {Intent{Expects: Digest}, Observation{Content: Frozen, Match: Mismatch}, unexpected},
@@ -104,6 +107,7 @@ func anyIntent(d *digits) Intent {
 func anyObservation(d *digits) Observation {
 	return Observation{
 		Content: Content(d.next(4)), Source: Source(d.next(5)), Comparison: Comparison(d.next(3)), Match: Match(d.next(3)), Leased: Leased(d.next(4)),
+		AddsFiles: d.next(2) == 1, DropsFiles: d.next(2) == 1,
 		RecentlyCompared: d.next(2) == 1, Outdated: d.next(2) == 1, ReusedName: d.next(2) == 1, RefreshAdmitted: d.next(2) == 1,
 	}
 }
@@ -114,7 +118,8 @@ func possible(in Intent, seen Observation) bool {
 		return seen == Observation{Source: seen.Source} && seen.Source != Relinked && seen.Source != Recreated
 	}
 	ownLease := seen.Leased == ByAsker || seen.Leased == ByAskerAndOthers
-	return (in.Lease || !ownLease) && (in.Expects != AnyContent || seen.Match == Unknown) && (in.Purpose == Stage || !in.Lease && !in.Prompt)
+	scopesFit := (ownLease || !seen.DropsFiles) && (seen.Leased != Unleased || !seen.AddsFiles)
+	return scopesFit && (in.Lease || !ownLease) && (in.Expects != AnyContent || seen.Match == Unknown) && (in.Purpose == Stage || !in.Lease && !in.Prompt)
 }
 
 // brokenPromise returns the promise that a decision breaks, or "".
@@ -123,13 +128,15 @@ func brokenPromise(in Intent, seen Observation, d Decision) string {
 	switchesInPlace := switches && in.Reference != Present
 	keeps := d.Action == Reuse || d.Action == Fill
 	answered := seen.Source != Silent && seen.Source != Missing
-	ownRefresh := seen.Leased == ByAsker && in.Purpose == Stage && in.Freshness == Fresh
+	ownRefresh := seen.Leased == ByAsker && in.Purpose == Stage && in.Freshness == Fresh && !seen.DropsFiles
 	plainStage := in.Freshness == AsStaged && in.Expects == AnyContent
 	switch {
 	case switchesInPlace && seen.Leased != Unleased && !ownRefresh:
 		return "only its holder's refresh changes a leased path"
 	case switches && in.Lease && in.Prompt && in.Expects != Digest && d.Switch == OnceStaged:
 		return "no path switches after a job has been given it"
+	case d.Action == Fill && seen.AddsFiles && seen.Comparison == Changed && NeedsSource(in, seen) && answered:
+		return "no files are added to a leased copy that is known to be older"
 	case switches && in.Purpose == Inspect:
 		return "looking changes no path"
 	case switches && in.Expects == Digest && d.Switch != OnceStaged, switches && in.Expects == Fingerprint && d.Switch == AtOnce:

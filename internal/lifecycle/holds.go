@@ -112,6 +112,11 @@ func (t *Table) Leases(id ID) []LeaseKey {
 	return nil
 }
 
+// HasLease reports whether a lease holds a generation.
+func (t *Table) HasLease(id ID, key LeaseKey) bool {
+	return t.entries[id] != nil && t.entries[id].leases[key]
+}
+
 // IsLeased reports whether any lease holds a generation.
 func (t *Table) IsLeased(id ID) bool { return t.Leased(id, LeaseKey{}) != Unleased }
 

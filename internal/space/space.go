@@ -102,8 +102,7 @@ func (c Cache) Choose(r Request) Plan {
 	switch {
 	case available >= r.Short:
 		chosen := c.fewest(victims, r.Short)
-		evictsWanted := chosen[len(chosen)-1].Worth > Unwanted
-		if r.Patient && evictsWanted && c.undecided() > 0 {
+		if r.Patient && c.waitingSpares(chosen, r.Short) {
 			return Plan{Outcome: Wait}
 		}
 		return Plan{Outcome: Fits, Steps: steps(chosen)}
@@ -167,6 +166,12 @@ func (c Cache) fewest(victims []Holder, short int64) []Holder {
 		}
 	}
 	return chosen
+}
+
+// waitingSpares reports whether a victim with wanted data could stay if the undecided holders let go.
+func (c Cache) waitingSpares(chosen []Holder, short int64) bool {
+	last := len(chosen) - 1
+	return chosen[last].Worth > Unwanted && c.freedBy(chosen[:last])+c.undecided() >= short
 }
 
 func (c Cache) undecided() (bytes int64) {
