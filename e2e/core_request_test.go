@@ -151,3 +151,78 @@ func TestStageOfAMissingPathBehindALinkFails(t *testing.T) {
 	n.symlink("dir", "sets/set/v1/link")
 	n.Run("stage", filepath.Join(n.Path("set", "v1"), "link", "missing")).Want(t, 3)
 }
+
+func TestJobsWithSplitsOutlastAChangeElsewhereInTheVersion(t *testing.T) {
+	t.Parallel()
+	for name, split := range map[string]string{"already local": "train", "untouched": "test"} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			n := startNode(t, unsealedConfig)
+			for _, dir := range []string{"train", "val", "test"} {
+				n.write("sets/set/v1/"+dir+"/file", dir)
+			}
+			n.Stage("set@v1", "--include", "train", "--include", "val", "--lease", "first")
+			n.write("sets/set/v1/NOTES", "added")
+			n.wantFile(n.Stage("set@v1", "--include", split, "--lease", "second")+"/"+split+"/file", split)
+		})
+	}
+}
+
+func TestHolderRefreshesAllOfItsSplitsTogether(t *testing.T) {
+	t.Parallel()
+	n := startNode(t, unsealedConfig)
+	for _, dir := range []string{"train", "val", "test"} {
+		n.write("sets/set/v1/"+dir+"/file", "old")
+	}
+	n.Stage("set@v1", "--include", "train", "--lease", "job")
+	n.Stage("set@v1", "--include", "val", "--lease", "job")
+	n.write("sets/set/v1/train/file", "newer")
+	path := n.Stage("set@v1", "--refresh", "--include", "train", "--include", "val", "--lease", "job")
+	n.wantFile(path+"/train/file", "newer")
+}
+
+func TestFirstRefreshesOfTwoJobsSurviveAnUpgrade(t *testing.T) {
+	t.Parallel()
+	n := startNode(t, unsealedConfig)
+	n.write("sets/set/v1/slow", "holds up the staging")
+	reached, release := n.holdReads(isSlow)
+	var jobs errgroup.Group
+	results := make([]harness.Result, 2)
+	for i, lease := range []string{"one", "two"} {
+		jobs.Go(func() (err error) {
+			results[i], err = n.Command("stage", "set@v1", "--refresh", "--lease", lease).Run()
+			return err
+		})
+	}
+	harness.Eventually(t, "staging to reach the NAS", reached)
+	harness.Eventually(t, "both leases", func() bool { return len(n.Status("set@v1").Leases) == 2 })
+	time.AfterFunc(2*severalSweeps, release)
+	n.Replace(syscall.SIGUSR2)
+	n.must(jobs.Wait())
+	for _, result := range results {
+		result.Want(t, 0)
+	}
+}
+
+func TestSplitOfUnversionedDataThatItsOwnLeaseKeepsOutIsNoSuccess(t *testing.T) {
+	t.Parallel()
+	n := startMixedNode(t, unsealedConfig)
+	n.write("flat/set/train/file", "old")
+	n.write("flat/set/val/file", "old")
+	n.Stage("set", "--include", "train", "--lease", "job")
+	n.write("flat/set/test/file", "added")
+	if result := n.Run("stage", "set", "--include", "test", "--lease", "job"); result.Code == 0 {
+		n.wantFile(strings.TrimSpace(result.Stdout)+"/test/file", "added")
+	}
+}
+
+func TestSplitThatTheLeaseOfAPartialVersionKeepsOutIsNoSuccess(t *testing.T) {
+	t.Parallel()
+	n := startNode(t, unsealedConfig, "--capacity", "32MiB")
+	n.fill("sets/set/v1/train", 12, 4<<20)
+	n.Stage("set@v1", "--partial", "--lease", "first")
+	n.write("sets/set/v1/test/file", "added")
+	if result := n.Run("stage", "set@v1", "--include", "test", "--lease", "second"); result.Code == 0 {
+		n.wantFile(n.Path("set", "v1", "test", "file"), "added")
+	}
+}
