@@ -161,3 +161,87 @@ func TestOversizeLeasedVersionWithAnUnreadableFileYieldsItsRoom(t *testing.T) {
 	harness.Eventually(t, "staging to stop", func() bool { return n.Status("huge@v1").State != api.Staging })
 	n.RunAs(labStranger, "stage", "small@v1").Want(t, 0)
 }
+
+// crawl lets the reads below a directory of the NAS through one at a time, slowly, once so many have been quick.
+func (n *node) crawl(dir string, quick int64) (reads *atomic.Int64, resume func()) {
+	var resumed atomic.Bool
+	var link sync.Mutex
+	reads = new(atomic.Int64)
+	n.nas.BeforeRead(func(path string, _ int64) {
+		if strings.Contains(path, dir) && reads.Add(1) > quick {
+			link.Lock()
+			defer link.Unlock()
+			if !resumed.Load() {
+				time.Sleep(time.Second)
+			}
+		}
+	})
+	resume = func() { resumed.Store(true) }
+	n.t.Cleanup(resume)
+	return reads, resume
+}
+
+func TestRequestDoesNotWaitOutAnotherJobsStagingWhileColdDataCanGo(t *testing.T) {
+	t.Parallel()
+	for name, flags := range map[string][]string{"leased": {"--lease", "job"}, "split": {"--exclude", "absent"}} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			n := startCrampedNode(t, "")
+			slow, fits := n.fillShare(40, "slow")["slow"], n.fillShare(35, "fits")["fits"]
+			n.settleResidents(12)
+			n.crawl("sets/slow/", int64(slow.Files-14))
+			n.OK(append([]string{"stage", "slow@v1", "--no-wait"}, flags...)...)
+			harness.Eventually(t, "the free room to be taken", func() bool { return n.onDisk() > crampedCapacity-fits.Bytes() })
+			n.Run("stage", "fits@v1", "--timeout", "9s").Want(t, 0)
+		})
+	}
+}
+
+func TestLeasedSparseVersionThatFitsKeepsItsDataWhileItIsStaged(t *testing.T) {
+	t.Parallel()
+	n := startCrampedNode(t, "")
+	sparse := n.fillShare(50, "sparse")["sparse"]
+	n.fillShare(70, "fits")
+	n.write("sets/sparse/v1/hole", "")
+	n.must(os.Truncate(n.source("sparse", "hole"), crampedCapacity))
+	_, release := n.holdReads(func(path string, _ int64) bool {
+		return strings.HasSuffix(path, "sparse/v1/"+sparse.Path(sparse.Files-1))
+	})
+	n.OK("stage", "sparse@v1", "--no-wait", "--lease", "job")
+	harness.Eventually(t, "the free room to be taken", func() bool { return n.onDisk() > sparse.Bytes()*9/10 })
+	time.AfterFunc(2*time.Second, release)
+	n.Run("stage", "fits@v1", "--lease", "other").Want(t, 4)
+	n.Stage("sparse@v1", "--lease", "job")
+}
+
+func TestStagingThatFitsIsNotFetchedTwiceToSpareColdData(t *testing.T) {
+	t.Parallel()
+	n := startCrampedNode(t, "")
+	slow, fits := n.fillShare(40, "slow")["slow"], n.fillShare(35, "fits")["fits"]
+	n.settleResidents(12)
+	reads, resume := n.crawl("sets/slow/", int64(slow.Files-10))
+	done := inBackground(func() error { _, err := n.Command("stage", "slow@v1").Run(); return err })
+	harness.Eventually(t, "the free room to be taken", func() bool { return n.onDisk() > crampedCapacity-fits.Bytes() })
+	n.Stage("fits@v1")
+	resume()
+	n.must(n.await("the slow one", done))
+	if got := reads.Load(); got > int64(slow.Files)*5/4 {
+		t.Errorf("%d reads for %d files", got, slow.Files)
+	}
+}
+
+func TestStagingThatFitsIsNotRefusedForALaterRequest(t *testing.T) {
+	t.Parallel()
+	n := startCrampedNode(t, "")
+	data := n.fillShare(60, "first", "later")["first"]
+	_, resume := n.crawl("sets/first/", int64(data.Files-10))
+	first := inBackground(func() error { _, err := n.Command("stage", "first@v1").Run(); return err })
+	harness.Eventually(t, "most of it to be local", func() bool { return n.onDisk() > data.Bytes()*3/4 })
+	defer time.AfterFunc(5*time.Second, resume).Stop()
+	n.Run("stage", "later@v1", "--lease", "job")
+	resume()
+	n.must(n.await("the first", first))
+	if strings.Contains(n.Log(), "first@v1 does not fit") {
+		t.Error("the later request took the room of the one that was being staged")
+	}
+}
