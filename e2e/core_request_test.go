@@ -105,7 +105,7 @@ func TestEveryJobIsToldOfAMixedVersion(t *testing.T) {
 	n.leaseASplitAndChangeTheSource()
 	for _, lease := range []string{"second", "third"} {
 		result := n.Run("stage", "set@v1", "--lease", lease)
-		if result.Code == 0 && !strings.Contains(result.Stderr, "has changed") {
+		if result.Code == 0 && !strings.Contains(result.Stderr, "parts of this copy are older") {
 			t.Errorf("the %s job got train/ of before and val/ of after a change, without a word: %v", lease, result)
 		}
 	}

@@ -29,7 +29,7 @@ type LeasedError struct {
 }
 
 func (e *LeasedError) Error() string {
-	return fmt.Sprintf("cannot refresh %s: %s holds it, and its path must not change under a job; try again once that is released", e.Ref, e.Holder)
+	return fmt.Sprintf("cannot bring %s up to date: %s holds it, and its path must not change under a job; try again once that is released", e.Ref, e.Holder)
 }
 
 // RoomError refuses a request that does not fit, whatever may be evicted.

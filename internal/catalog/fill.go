@@ -39,9 +39,8 @@ type filling struct {
 	callOff context.CancelCauseFunc
 
 	// These are guarded by Catalog.mu.
-	waiting  bool // for others to let go of room
-	admitted bool // it has been promised its room
-	evicted  bool // that has cost others their data
+	waiting bool // for others to let go of room
+	evicted bool // its room has cost others their data
 }
 
 // maxRounds bounds how often one filling gets room. More than once is for a source that grew, or a file that only looked sparse.

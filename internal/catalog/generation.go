@@ -47,15 +47,16 @@ type generation struct {
 	saving, shedding      sync.Mutex
 
 	// The rest is guarded by Catalog.mu.
-	rec         record
-	run         *run
-	tasks       []*task // those who wait for it to be filled
-	fillsLater  int     // orders in progress for which no request waits
-	claimed     bool    // room is set aside for it
-	failure     failure
-	retry, mend backoff
-	readsAtLook int64               // the version's count of reads when rec.LookedAt was set
-	unleased    map[uint32]text.Raw // why a user's lease was refused, perhaps after the user stopped waiting
+	rec             record
+	run             *run
+	tasks           []*task // those who wait for it to be filled
+	fillsLater      int     // orders in progress for which no request waits
+	exceedsCapacity bool    // as far as its present run has listed it
+	claimed         bool    // room is set aside for it
+	failure         failure
+	retry, mend     backoff
+	readsAtLook     int64               // the version's count of reads when rec.LookedAt was set
+	unleased        map[uint32]text.Raw // why a user's lease was refused, perhaps after the user stopped waiting
 }
 
 // failure is how the last attempt to fill a generation ended.

@@ -39,9 +39,11 @@ type holdings struct {
 // holders lists the generations with data, other than the admission's own. a may be nil.
 func (c *Catalog) holders(a *admission) (all []holding) {
 	withData := slices.DeleteFunc(c.generations(), func(g *generation) bool { return g.data.Evicted() || g.onlyListed() })
-	capacity, tooLarge := c.store.Usage().Capacity, map[*generation]bool{}
-	for _, g := range withData {
-		tooLarge[g] = g.data.Totals().Bytes > capacity
+	if a != nil {
+		capacity := c.store.Usage().Capacity
+		for _, g := range withData {
+			g.checkSize(capacity)
+		}
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -50,7 +52,7 @@ func (c *Catalog) holders(a *admission) (all []holding) {
 			continue
 		}
 		h := holding{g: g, Holder: space.Holder{ID: g.id, Group: g.name.Dataset, LastUsed: g.LastUsed()}}
-		h.filling = a != nil && a.mayTakeFromLocked(g, tooLarge[g])
+		h.filling = a != nil && a.standingLocked(g) == futile
 		h.keep, h.sheds = g.sheddableLocked(h.filling)
 		h.Held = c.table.CanRetire(lifecycle.Evicted, g.id) != nil
 		switch {
@@ -66,7 +68,7 @@ func (c *Catalog) holders(a *admission) (all []holding) {
 		if a != nil {
 			h.inUse = a.inUse[g.id]
 			h.Held = h.Held || h.inUse != ""
-			h.Undecided = a.mayWaitForLocked(g)
+			h.Undecided = a.standingLocked(g) == undecided
 		}
 		all = append(all, h)
 	}

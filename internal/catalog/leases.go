@@ -104,6 +104,16 @@ func (c *Catalog) awaitedLocked(key lease.Key) bool {
 	return false
 }
 
+// restartLease gives a lease its full time from the moment that its client gets the answer.
+func (c *Catalog) restartLease(l *leasing) {
+	c.mu.Lock()
+	moved := l != nil && !l.detached && c.leases.Restart(l.key(), c.now())
+	c.mu.Unlock()
+	if moved {
+		_ = c.saveLease(l.key()) // the lease loop tries again
+	}
+}
+
 // dropHoldLocked takes a lease off the generation that it holds under a name.
 func (c *Catalog) dropHoldLocked(key lease.Key, name lifecycle.Name) {
 	c.leases.Drop(key, name)

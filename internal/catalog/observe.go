@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"stagefs/internal/fault"
+	"stagefs/internal/lease"
 	"stagefs/internal/lifecycle"
 	"stagefs/internal/source"
 	"stagefs/internal/text"
@@ -67,9 +68,9 @@ func (o *observer) observeLocal() {
 		RecentlyCompared: c.since(g.rec.Validated) < c.cfg().RevalidateAfter,
 		Outdated:         g.rec.Outdated,
 		ReusedName:       !g.source.Versioned() && !g.ownsItsName() && o.target.fingerprint == "",
+		DropsFiles:       o.dropsFilesLocked(),
 		RefreshAdmitted:  c.refreshAdmittedLocked(g),
 	}
-	o.observeScopesLocked()
 	beingVerified := g.beingVerifiedLocked()
 	c.mu.Unlock()
 	// The publication of a named version stands for the source, so that a thousand nodes need not each walk it.
@@ -83,19 +84,9 @@ func (o *observer) observeLocal() {
 	o.seen.Match = o.match()
 }
 
-func (o *observer) observeScopesLocked() {
-	c, g := o.c, o.gen
-	o.seen.AddsFiles = o.seen.Leased != lifecycle.Unleased
-	for _, key := range c.table.Leases(g.id) {
-		for _, held := range c.leases.Scopes(key, lifecycle.Name(g.name)) {
-			if held.Covers(o.files) {
-				o.seen.AddsFiles = false
-			}
-			if key == o.lease && !held.Refused && !o.files.Covers(held) {
-				o.seen.DropsFiles = true
-			}
-		}
-	}
+func (o *observer) dropsFilesLocked() bool {
+	held := o.c.leases.Scopes(o.lease, lifecycle.Name(o.gen.name))
+	return slices.ContainsFunc(held, func(s lease.Scope) bool { return !s.Refused && !o.files.Covers(s) })
 }
 
 func (c *Catalog) refreshAdmittedLocked(g *generation) bool {
@@ -212,7 +203,11 @@ func (o *observer) survey(ctx context.Context, g *generation) (changed bool, err
 func (o *observer) refusal(ctx context.Context, reason lifecycle.Reason) error {
 	switch reason {
 	case lifecycle.LeaseKeepsPath:
-		return o.gen.leasedError(o.who, o.lease)
+		err := o.gen.leasedError(o.who, o.lease)
+		if o.seen.DropsFiles && o.seen.Leased == lifecycle.ByAsker && o.freshness == lifecycle.Fresh {
+			return fmt.Errorf("%w, or widen --include and --exclude to all that the lease holds", err)
+		}
+		return err
 	case lifecycle.UnexpectedContent:
 		return o.gen.checkContent(o.target.fingerprint, o.digest)
 	}

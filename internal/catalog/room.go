@@ -225,7 +225,7 @@ func (a *admission) request() space.Request {
 		if len(g.tasks) == 0 || a.owns(g) {
 			continue
 		}
-		r.Patient = r.Patient || a.mayWaitForLocked(g)
+		r.Patient = r.Patient || a.standingLocked(g) == undecided && c.since(a.began) < patience
 		var ahead int64
 		for _, t := range g.tasks {
 			if t.filling.waiting && t.filling.number < a.filling.number {
@@ -272,38 +272,7 @@ func (a *admission) admit(evicted bool) {
 	}
 	a.c.mu.Lock()
 	defer a.c.mu.Unlock()
-	a.filling.admitted = true
 	a.filling.evicted = a.filling.evicted || evicted
-}
-
-// patience is how long a request waits for a command that is about to let go of a generation,
-// and for another request before it takes the room that this has filled without a promise.
-const patience = 3 * time.Second
-
-// mayWaitForLocked reports whether a request which holds g may yet be refused, or is about to end.
-// Of two requests that both wait, only the older waits for the other, so they never wait in a circle.
-func (a *admission) mayWaitForLocked(g *generation) bool {
-	if len(g.tasks) == 0 && g.run == nil {
-		return a.c.table.Busy(g.id) && a.c.since(a.began) < patience
-	}
-	admitted := slices.ContainsFunc(g.tasks, func(t *task) bool { return t.filling.admitted })
-	onlyOlderWaiters := g.run == nil && !slices.ContainsFunc(g.tasks, func(t *task) bool {
-		return !t.filling.waiting || t.filling.number > a.filling.number
-	})
-	return g.source.Up() && !admitted && !onlyOlderWaiters
-}
-
-// mayTakeFromLocked reports whether g gives up the room that others are filling without having been promised it.
-// It does if they only look, or cannot fit. Otherwise it does after a wait, unless a job may have read the data.
-func (a *admission) mayTakeFromLocked(g *generation, tooLarge bool) bool {
-	// A run of a split would not notice that it has lost files. One of everything does, at the freeze.
-	firm := func(o *order) bool { return o.partial || !o.filter.All() }
-	if g.run == nil && len(g.tasks) == 0 || g.claimed || g.frozen() || g.run != nil && firm(&g.run.order) ||
-		slices.ContainsFunc(g.tasks, func(t *task) bool { return firm(&t.order) }) {
-		return false
-	}
-	waited := a.c.since(a.began) > patience && !a.c.table.Protected(g.id)
-	return g.rec.LookedAt || tooLarge || waited
 }
 
 func (a *admission) owns(g *generation) bool {

@@ -105,7 +105,7 @@ func (t *task) join() (r *run, mine bool) {
 func (g *generation) newRunLocked(t *task) *run {
 	r := &run{order: t.order, g: g, listOnly: t.looking && !g.fetcher.IsArchive(), done: make(chan struct{}), began: t.filling.began}
 	r.ctx, r.cancel = context.WithCancel(g.c.ctx)
-	g.run, g.failure = r, failure{}
+	g.run, g.failure, g.exceedsCapacity = r, failure{}, false
 	g.c.table.BeginWork(g.id)
 	return r
 }

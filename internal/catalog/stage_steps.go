@@ -290,7 +290,9 @@ func (q *request) fill(ctx context.Context, items []*item) error {
 		err = q.c.fill(ctx, nil, tasks...)
 	}
 	for i, t := range tasks {
-		if t.unmatched {
+		if t.unmatched && t.g.data.Withheld() { // the source may have them by now
+			return t.g.leasedError(q.wish.who, q.wish.lease)
+		} else if t.unmatched {
 			q.warn("no file matches the patterns given to --include and --exclude, in %s", refOf(items[i].Name))
 		}
 		if t.run != nil && t.g.data.Withheld() {
@@ -337,6 +339,7 @@ func (q *request) finish(ctx context.Context, items []*item) error {
 	if err != nil {
 		return err
 	}
+	q.c.restartLease(q.leasing)
 	for _, it := range items {
 		g := it.gen
 		if err := q.present(ctx, it, true); err != nil {

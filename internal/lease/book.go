@@ -100,6 +100,16 @@ func (b *Book) Extend(key Key, now time.Time) {
 	}
 }
 
+// Restart starts a lease's time anew, and reports whether that moves its end by more than a second.
+func (b *Book) Restart(key Key, now time.Time) bool {
+	l := b.leases[key]
+	if l == nil || now.Add(l.TTL).Sub(l.Expires) <= time.Second {
+		return false
+	}
+	l.Expires = now.Add(l.TTL)
+	return true
+}
+
 // Drop takes one hold off a lease, and ends the lease if that was its last.
 func (b *Book) Drop(key Key, name lifecycle.Name) {
 	l := b.leases[key]

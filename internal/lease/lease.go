@@ -74,7 +74,14 @@ func (s Scope) SameFiles(other Scope) bool {
 }
 
 // Covers reports whether s is known to have all the files of other.
-func (s Scope) Covers(other Scope) bool { return s.All() || s.SameFiles(other) }
+func (s Scope) Covers(other Scope) bool {
+	includesAllOfIt := len(s.Include) == 0 || len(other.Include) > 0 && subset(other.Include, s.Include)
+	return includesAllOfIt && subset(s.Exclude, other.Exclude)
+}
+
+func subset(some, all []text.Raw) bool {
+	return !slices.ContainsFunc(some, func(pattern text.Raw) bool { return !slices.Contains(all, pattern) })
+}
 
 // Key returns the lease's name.
 func (l *Lease) Key() Key { return Key{UID: l.UID, ID: string(l.ID)} }

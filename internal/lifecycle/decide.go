@@ -131,8 +131,6 @@ type Observation struct {
 	Comparison Comparison
 	Match      Match
 	Leased     Leased
-	// AddsFiles says that the request asks for files that none of those leases does.
-	AddsFiles bool
 	// DropsFiles says that the asker's lease holds files that the request leaves out.
 	DropsFiles bool
 	// RecentlyCompared says that the last comparison is younger than revalidate_after.
@@ -260,7 +258,9 @@ func leasedByOthers(seen Observation) bool {
 // finds the version being staged joins that if nothing has changed, as the tasks of a job array do.
 func refreshesOthersData(in Intent, seen Observation) bool {
 	inPlace := in.Purpose == Stage && in.Reference != Present
-	return inPlace && in.Freshness == Fresh && leasedByOthers(seen) && seen.Content != Verified
+	// After a restart the run is no longer known to be up to date, and the tasks that shared it ask again.
+	sharesStaging := seen.Content == Verified || seen.Content == Unverified && seen.Leased == ByAskerAndOthers
+	return inPlace && in.Freshness == Fresh && leasedByOthers(seen) && !sharesStaging
 }
 
 // isSuperseded reports whether the reference no longer means the generation's content.
@@ -290,8 +290,8 @@ func needsComparison(in Intent, seen Observation) bool {
 		// The run in progress may have passed a directory long ago.
 		return in.Freshness != AsStaged
 	case leased:
-		// A run would keep changes out for the lease's sake, and so mix the files that it adds with older ones.
-		return in.Freshness != AsStaged || seeksListing || due || seen.AddsFiles && in.Purpose != Inspect
+		// A run would keep changes out, for the lease's sake.
+		return in.Freshness != AsStaged || seeksListing || due
 	}
 	// A run brings the index up to date. That is too late for a lease, which
 	// would fix what is there now, and too early for an expectation that may fail.
@@ -302,8 +302,7 @@ func succeed(in Intent, seen Observation) Decision {
 	asksForChange := in.Purpose == Stage && in.Freshness == Fresh
 	movesLease := asksForChange && !seen.DropsFiles
 	pathIsLeased := leasedByOthers(seen) || seen.Leased == ByAsker && !movesLease
-	wouldBeMixed := seen.Comparison == Changed && seen.AddsFiles
-	cannotBeFinished := seen.Content != Frozen && (seen.Source == Recreated || wouldBeMixed)
+	cannotBeFinished := seen.Content != Frozen && seen.Source == Recreated
 	getsNewContent := in.Reference == Present || !pathIsLeased
 	switch {
 	case in.Purpose == Inspect && (getsNewContent || in.Freshness != AsStaged):

@@ -35,8 +35,6 @@ func TestDecide(t *testing.T) {
 		"unfinished, and gone":             {Intent{}, Observation{Content: Unverified, Source: Missing}, noSource},
 		"unfinished, and replaced":         {Intent{}, Observation{Content: Unverified, Source: Recreated}, atOnce},
 		"a leased split, replaced":         {Intent{}, Observation{Content: Unverified, Source: Recreated, Leased: ByOthers}, leased},
-		"a leased split, with more asked":  {Intent{}, Observation{Content: Unverified, Leased: ByOthers, AddsFiles: true}, compare},
-		"the same, and changed since":      {Intent{}, Observation{Content: Unverified, Leased: ByOthers, AddsFiles: true, Comparison: Changed}, leased},
 		"a split, with a digest expected":  {Intent{Expects: Digest}, Observation{Content: Unverified, Comparison: Changed}, onceStaged},
 		"a leased split, staged again":     {Intent{}, Observation{Content: Unverified, Leased: ByOthers}, fill},
 		"first lease on an old index":      {Intent{Lease: true}, Observation{Content: Unverified}, compare},
@@ -57,6 +55,8 @@ func TestDecide(t *testing.T) {
 		"refresh under its own lease":      {Intent{Freshness: Fresh, Lease: true}, Observation{Content: Frozen, Comparison: Changed, Leased: ByAsker}, onceStaged},
 		"refresh for a job that starts":    {Intent{Freshness: Fresh, Lease: true, Prompt: true}, Observation{Content: Frozen, Comparison: Changed}, atOnce},
 		"refresh by each task of an array": {refresh, Observation{Content: Verified, Comparison: Unchanged, Leased: ByOthers}, fill},
+		"the same, after a restart":        {Intent{Freshness: Fresh, Lease: true}, Observation{Content: Unverified, Leased: ByAskerAndOthers}, compare},
+		"refresh of less than it leases":   {Intent{Freshness: Fresh, Lease: true}, Observation{Content: Frozen, Comparison: Changed, Leased: ByAsker, DropsFiles: true}, leased},
 		"a lease during a costly refresh":  {Intent{Lease: true}, Observation{Content: Frozen, RefreshAdmitted: true}, atOnce},
 		"unversioned":                      {unversioned, Observation{Content: Frozen}, compare},
 		"unversioned, compared lately":     {unversioned, Observation{Content: Frozen, RecentlyCompared: true}, reuse},
@@ -107,7 +107,7 @@ func anyIntent(d *digits) Intent {
 func anyObservation(d *digits) Observation {
 	return Observation{
 		Content: Content(d.next(4)), Source: Source(d.next(5)), Comparison: Comparison(d.next(3)), Match: Match(d.next(3)), Leased: Leased(d.next(4)),
-		AddsFiles: d.next(2) == 1, DropsFiles: d.next(2) == 1,
+		DropsFiles:       d.next(2) == 1,
 		RecentlyCompared: d.next(2) == 1, Outdated: d.next(2) == 1, ReusedName: d.next(2) == 1, RefreshAdmitted: d.next(2) == 1,
 	}
 }
@@ -118,7 +118,7 @@ func possible(in Intent, seen Observation) bool {
 		return seen == Observation{Source: seen.Source} && seen.Source != Relinked && seen.Source != Recreated
 	}
 	ownLease := seen.Leased == ByAsker || seen.Leased == ByAskerAndOthers
-	scopesFit := (ownLease || !seen.DropsFiles) && (seen.Leased != Unleased || !seen.AddsFiles)
+	scopesFit := ownLease || !seen.DropsFiles
 	return scopesFit && (in.Lease || !ownLease) && (in.Expects != AnyContent || seen.Match == Unknown) && (in.Purpose == Stage || !in.Lease && !in.Prompt)
 }
 
@@ -135,8 +135,6 @@ func brokenPromise(in Intent, seen Observation, d Decision) string {
 		return "only its holder's refresh changes a leased path"
 	case switches && in.Lease && in.Prompt && in.Expects != Digest && d.Switch == OnceStaged:
 		return "no path switches after a job has been given it"
-	case d.Action == Fill && seen.AddsFiles && seen.Comparison == Changed && NeedsSource(in, seen) && answered:
-		return "no files are added to a leased copy that is known to be older"
 	case switches && in.Purpose == Inspect:
 		return "looking changes no path"
 	case switches && in.Expects == Digest && d.Switch != OnceStaged, switches && in.Expects == Fingerprint && d.Switch == AtOnce:

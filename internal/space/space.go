@@ -57,7 +57,7 @@ type Request struct {
 	Short int64
 	// Ahead is the room that older requests wait for. A request that would leave them none does not fit.
 	Ahead int64
-	// Patient waits for undecided holders before it evicts wanted data, which might not have to go if they are refused.
+	// Patient waits before it evicts wanted data, which might not have to go once another request has been refused.
 	Patient bool
 	// Partial takes whatever can be had, if that is not enough.
 	Partial bool
@@ -102,7 +102,8 @@ func (c Cache) Choose(r Request) Plan {
 	switch {
 	case available >= r.Short:
 		chosen := c.fewest(victims, r.Short)
-		if r.Patient && c.waitingSpares(chosen, r.Short) {
+		evictsWanted := chosen[len(chosen)-1].Worth > Unwanted
+		if r.Patient && evictsWanted {
 			return Plan{Outcome: Wait}
 		}
 		return Plan{Outcome: Fits, Steps: steps(chosen)}
@@ -166,12 +167,6 @@ func (c Cache) fewest(victims []Holder, short int64) []Holder {
 		}
 	}
 	return chosen
-}
-
-// waitingSpares reports whether a victim with wanted data could stay if the undecided holders let go.
-func (c Cache) waitingSpares(chosen []Holder, short int64) bool {
-	last := len(chosen) - 1
-	return chosen[last].Worth > Unwanted && c.freedBy(chosen[:last])+c.undecided() >= short
 }
 
 func (c Cache) undecided() (bytes int64) {

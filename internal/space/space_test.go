@@ -49,7 +49,6 @@ func TestChoose(t *testing.T) {
 		"waits for the undecided":     {[]Holder{cold, with(warm, undecided)}, Request{Short: 20}, Plan{Outcome: Wait}},
 		"but not in vain":             {[]Holder{cold, with(warm, undecided)}, Request{Short: 21}, Plan{Outcome: DoesNotFit}},
 		"patient before it evicts":    {[]Holder{cold, with(warm, undecided)}, Request{Short: 5, Patient: true}, Plan{Outcome: Wait}},
-		"unless that spares nothing":  {[]Holder{cold, with(holder(2, Ordinary, 4), undecided)}, Request{Short: 5, Patient: true}, evict(1)},
 		"leaves older requests room":  {[]Holder{cold, warm}, Request{Short: 10, Ahead: 11}, Plan{Outcome: DoesNotFit}},
 		"shared files go with the last": {
 			[]Holder{with(holder(1, Ordinary, 0), twin), with(holder(2, Ordinary, 0), twin)}, Request{Short: 30}, evict(1, 2),
