@@ -245,3 +245,26 @@ func TestStagingThatFitsIsNotRefusedForALaterRequest(t *testing.T) {
 		t.Error("the later request took the room of the one that was being staged")
 	}
 }
+
+func TestSplitThatALeaseKeepsOutEvictsNothingForTheOtherReference(t *testing.T) {
+	t.Parallel()
+	n := startCrampedNode(t, "")
+	n.write("sets/set/v1/train/file", "old")
+	n.write("sets/set/v1/val/file", "old")
+	n.Stage("set@v1", "--include", "train", "--lease", "first")
+	n.write("sets/set/v1/test/file", "added")
+	n.fill("sets/other/v1/test", int(n.Info().RoomBytes/2/(128<<10)), 128<<10)
+	residents := n.settleResidents(20)
+	if result := n.Run("stage", "set@v1", "other@v1", "--include", "test"); result.Code != 0 {
+		n.wantStates(api.Ready, residents...)
+	}
+}
+
+func TestSplitThatALeaseKeepsOutTakesNoLease(t *testing.T) {
+	t.Parallel()
+	n := startNode(t, unsealedConfig)
+	n.leaseASplitAndChangeTheSource()
+	n.Run("stage", "set@v1", "--include", "test", "--lease", "second").Want(t, 4)
+	n.OK("release", "first")
+	n.wantFile(n.Stage("set@v1", "--include", "test", "--lease", "second")+"/test/file", "added")
+}

@@ -226,3 +226,36 @@ func TestSplitThatTheLeaseOfAPartialVersionKeepsOutIsNoSuccess(t *testing.T) {
 		n.wantFile(n.Path("set", "v1", "test", "file"), "added")
 	}
 }
+
+func TestSplitThatACompletedMixedVersionLacksIsNoSuccess(t *testing.T) {
+	t.Parallel()
+	n := startNode(t, unsealedConfig)
+	n.leaseASplitAndChangeTheSource()
+	n.Stage("set@v1", "--lease", "second")
+	if result := n.Run("stage", "set@v1", "--include", "test", "--lease", "third"); result.Code == 0 {
+		n.wantFile(n.Path("set", "v1", "test", "file"), "added")
+	}
+}
+
+func TestEndedLeaseRefusesNoSplit(t *testing.T) {
+	t.Parallel()
+	n := startNode(t, unsealedConfig)
+	n.leaseASplitAndChangeTheSource()
+	n.Stage("set@v1", "--include", "train", "--lease", "first")
+	n.OK("release", "first")
+	n.Run("stage", "set@v1", "--include", "absent").Want(t, 0)
+}
+
+func TestSplitThatIsBroughtUpToDateIsNotCalledOlder(t *testing.T) {
+	t.Parallel()
+	n := startNode(t, unsealedConfig)
+	n.leaseASplitAndChangeTheSource()
+	n.Stage("set@v1", "--include", "train", "--lease", "first")
+	n.OK("release", "first")
+	result := n.Run("stage", "set@v1", "--include", "train")
+	result.Want(t, 0)
+	n.wantFile(n.Path("set", "v1", "train", "file"), "newer")
+	if strings.Contains(result.Stderr, "parts of this copy are older") {
+		t.Errorf("a copy that is up to date is called older: %v", result)
+	}
+}
