@@ -10,7 +10,6 @@ import (
 type guard struct {
 	protected atomic.Bool
 	unseen    atomic.Bool // no reader can have seen the tree yet
-	withheld  atomic.Bool
 
 	mu     sync.Mutex
 	behind map[uint64]struct{} // the directories in which a change was withheld
@@ -43,12 +42,15 @@ func (g *Generation) SetUnseen(unseen bool) { g.guard.unseen.Store(unseen) }
 
 func (g *Generation) guarding() bool { return g.Protected() && !g.guard.unseen.Load() }
 
-// Withheld reports whether, since the process began, a change at the source was seen and not applied.
-func (g *Generation) Withheld() bool { return g.guard.withheld.Load() }
+// Withheld reports whether this process has seen a change at the source that is still not applied.
+func (g *Generation) Withheld() bool {
+	g.guard.mu.Lock()
+	defer g.guard.mu.Unlock()
+	return len(g.guard.behind) > 0
+}
 
 // Withhold notes such a change to a directory or to one of its entries.
 func (g *Generation) Withhold(dir uint64) {
-	g.guard.withheld.Store(true)
 	g.guard.mu.Lock()
 	defer g.guard.mu.Unlock()
 	if g.guard.behind == nil {

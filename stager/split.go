@@ -37,6 +37,13 @@ func (v *Version) followLinks(ctx context.Context, f *Filter) (matches, grew boo
 	return matches, grew, err
 }
 
+// Picks reports whether a filter picks any file that the index has.
+func (v *Version) Picks(ctx context.Context, f Filter) (bool, error) {
+	f.linked = nil
+	matches, _, err := v.followLinks(ctx, &f)
+	return matches, err
+}
+
 // throughLinks replaces the links among a path's directories by their targets, as far as the index knows them.
 func (v *Version) throughLinks(rel string) string {
 	const maxHops = 40

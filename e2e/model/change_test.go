@@ -50,6 +50,7 @@ func (h *history) changeSplit(v *version) string {
 
 func (h *history) replaceWhole(v *version) {
 	files := newTree(h.node.largeBytes)
+	v.replaced.Store(true)
 	h.applyChange(v, "replace all", func() error { return v.leadsTo.present().replaceWhole(files) })
 }
 

@@ -30,7 +30,8 @@ func (h *history) probeLeaseAgainstOthers() {
 	if v.unversioned() {
 		h.check(leaseRefuses, err == nil && paths[0] != path, "changed data under the leased %s is staged as %v: %s", path, paths, outcome(err))
 	} else {
-		h.check(leaseRefuses, err == nil || held.split && fault.Of(err) == fault.Differs, "stage of the leased %s: %s", v, outcome(err))
+		cannotBeFinished := fault.Of(err) == fault.Differs || v.replaced.Load() && fault.Of(err) == fault.NoSpace
+		h.check(leaseRefuses, err == nil || held.split && cannotBeFinished, "stage of the leased %s: %s", v, outcome(err))
 	}
 }
 

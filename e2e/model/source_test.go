@@ -80,6 +80,8 @@ type dataset struct {
 	name     string
 	versions []string // none if it is unversioned
 	changed  atomic.Bool
+	// replaced says that a version has become another directory or archive, which a leased split of it cannot be completed from.
+	replaced atomic.Bool
 	// interruptions counts this burst's evictions and refreshes, which may call off another's staging.
 	interruptions atomic.Int32
 }

@@ -164,6 +164,9 @@ func (a *actor) checkStageExit(try attempt, err error) {
 		if v.changed.Load() {
 			excuses = append(excuses, fault.Differs)
 		}
+		if v.replaced.Load() {
+			excuses = append(excuses, fault.NoSpace)
+		}
 		byOthers := v.interruptions.Load()
 		if try.refresh {
 			byOthers--

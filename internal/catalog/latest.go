@@ -19,7 +19,7 @@ const (
 	latestFor = 5 * time.Second
 )
 
-// latestVersion is what a dataset's name alone meant when it was last resolved.
+// latestVersion is what a dataset's name alone, or DATASET/current, meant when it was last resolved.
 type latestVersion struct {
 	version string
 	at      time.Time

@@ -3,6 +3,7 @@ package catalog
 import (
 	"cmp"
 	"context"
+	"path"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -26,11 +27,18 @@ type datasetLayout struct {
 func (l *datasetLayout) open(context.Context) error { return nil }
 func (l *datasetLayout) checkRefresh() error        { return nil }
 func (l *datasetLayout) filled(*generation)         {}
-func (l *datasetLayout) staged(*generation)         {}
 
 func (l *datasetLayout) start() {
 	l.c.spawn(l.c.ruleLoop)
 	l.c.spawn(l.gateLoop)
+}
+
+// staged has the kernel read the link "current" again if it may still have the answer of a moment ago.
+func (l *datasetLayout) staged(g *generation) {
+	last := l.c.lastLatest(path.Join(g.name.Dataset, currentLink))
+	if last.version != g.name.Version && l.c.since(last.at) < latestFor {
+		_ = l.c.presenter.ForgetLink(g.name.Dataset, currentLink) // or else it lapses within a second
+	}
 }
 
 func (l *datasetLayout) stateOf(rec *record) lifecycle.State {
@@ -155,7 +163,9 @@ func (l *datasetLayout) Find(ctx context.Context, caller fusefs.Caller, dataset,
 		case t.Version != "":
 			return fusefs.Name{Version: g.served}, nil
 		}
-		return fusefs.Name{Link: c.newestStaged(g).name.Version}, nil
+		link := c.newestStaged(g).name.Version
+		c.setLatest(path.Join(dataset, currentLink), link)
+		return fusefs.Name{Link: link}, nil
 	})
 }
 

@@ -134,6 +134,9 @@ func (p *Presenter) reconcileLoop(ctx context.Context) {
 // ExpireDataset makes the kernel read a dataset's gate again, or with "" the root's.
 func (p *Presenter) ExpireDataset(dataset string) { p.server().ExpireDataset(dataset) }
 
+// ForgetLink makes the kernel look a link in a dataset's directory up again.
+func (p *Presenter) ForgetLink(dataset, name string) error { return p.server().Forget(dataset, name) }
+
 // Withdraw makes the kernel forget the paths of generations that have lost their names,
 // so that the next lookup finds what they mean now. Open files stay as they are.
 func (p *Presenter) Withdraw(views ...*View) error {

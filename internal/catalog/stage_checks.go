@@ -1,0 +1,99 @@
+package catalog
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"stagefs/internal/fault"
+	"stagefs/internal/lifecycle"
+	"stagefs/internal/text"
+)
+
+// promptListing is how long a prolog waits for a fingerprint to be checked. It may give up on its path after two seconds.
+const promptListing = time.Second
+
+// checkEarly checks all that can be known of an item before anything is changed for it.
+func (q *request) checkEarly(ctx context.Context, it *item) error {
+	for _, warning := range it.warnings {
+		q.warn("%s", warning)
+	}
+	if it.gen.data.Ready() {
+		if _, err := it.gen.data.CheckPresence(ctx); err != nil {
+			return err
+		}
+	}
+	if it.fingerprint != "" {
+		if err := q.checkFingerprint(ctx, it); err != nil {
+			return err
+		}
+	}
+	if it.gen.frozen() {
+		return cmp.Or(q.checkSplit(ctx, it), q.checkRest(ctx, it))
+	}
+	return q.checkRest(ctx, it)
+}
+
+// checkSplit refuses a split of which a listed generation has no file, if a lease has kept changes out: the source may have them.
+func (q *request) checkSplit(ctx context.Context, it *item) error {
+	g := it.gen
+	behindSource := g.record().Outdated || g.data.Withheld()
+	if q.filter.All() || !behindSource || !g.data.Protected() {
+		return nil
+	}
+	if picks, err := g.fetcher.Picks(ctx, q.filter); picks || err != nil {
+		return err
+	}
+	refusal := g.leasedError(q.wish.who, q.wish.lease)
+	q.giveBack(it)
+	return refusal
+}
+
+// giveBack takes a refused item off the request's lease, which would refuse its next try, unless a job may rely on that.
+func (q *request) giveBack(it *item) {
+	c, key, name := q.c, q.wish.lease, lifecycle.Name(it.gen.name)
+	c.mu.Lock()
+	held := c.leases.Scopes(key, name)
+	onlyForThis := q.leasing != nil && !q.leasing.detached && !q.wish.prompt && len(held) == 1 && held[0].SameFiles(q.wish.files)
+	if onlyForThis {
+		c.dropHoldLocked(key, name)
+	}
+	c.mu.Unlock()
+	if onlyForThis {
+		_ = c.saveLease(key) // the lease loop tries again
+	}
+}
+
+func (q *request) checkFingerprint(ctx context.Context, it *item) error {
+	changesNoPath := it.timing == lifecycle.Never || it.kind() == lifecycle.Present
+	if !q.Prompt || q.NoWait || !changesNoPath {
+		return it.list(ctx, q.wish.who, false)
+	}
+	brief, cancel := context.WithTimeout(ctx, promptListing)
+	defer cancel()
+	err := it.list(brief, q.wish.who, false)
+	if err != nil && brief.Err() != nil && ctx.Err() == nil {
+		return nil // the task prolog tells the job, and checkListing ends the check
+	}
+	return err
+}
+
+// checkRest returns nil if a path that leads into a version names something there.
+func (q *request) checkRest(ctx context.Context, it *item) error {
+	_, _, err := it.findRest(ctx, q.wish.who)
+	return err
+}
+
+// checkListing is for an item whose run has ended, with room or without.
+func (q *request) checkListing(ctx context.Context, it *item) error {
+	if it.fingerprint != "" && !it.gen.fetcher.Listed() && !it.listed && !it.matches { // a split, for a prolog that could not wait
+		return fault.Usage.Errorf("the fingerprint of %s could not be checked in time; leave out --include and --exclude", text.Printable(it.gen.origin))
+	}
+	if err := it.gen.checkContent(it.fingerprint, ""); err != nil {
+		q.c.mu.Lock()
+		defer q.c.mu.Unlock()
+		it.gen.failure = failure{err: err, uid: q.wish.who.UID} // a job that has its path already finds it in status
+		return err
+	}
+	return cmp.Or(q.checkSplit(ctx, it), q.checkRest(ctx, it))
+}
