@@ -259,3 +259,34 @@ func TestSplitThatIsBroughtUpToDateIsNotCalledOlder(t *testing.T) {
 		t.Errorf("a copy that is up to date is called older: %v", result)
 	}
 }
+
+func TestRefusedSplitKeepsTheLeaseThatItsJobAlreadyHad(t *testing.T) {
+	t.Parallel()
+	n := startNode(t, unsealedConfig)
+	n.write("sets/set/v1/train/file", "old")
+	n.write("sets/set/v1/val/file", "old")
+	path := n.Stage("set@v1", "--include", "test", "--lease", "job")
+	n.wantFile(path+"/train/file", "old")
+	n.write("sets/set/v1/train/file", "newer")
+	n.write("sets/set/v1/test/file", "added")
+	n.Run("stage", "set@v1", "--include", "test", "--lease", "job").Want(t, 4)
+	n.Run("stage", "set@v1", "--refresh").Want(t, 4)
+	n.wantFile(path+"/train/file", "old")
+}
+
+func TestCopyThatHasFollowedARemovedDirectoryIsNotCalledOlder(t *testing.T) {
+	t.Parallel()
+	n := startNode(t, unsealedConfig)
+	n.write("sets/set/v1/train/kept/file", "old")
+	n.write("sets/set/v1/train/gone/file", "old")
+	n.write("sets/set/v1/val/file", "old")
+	n.Stage("set@v1", "--include", "train", "--lease", "first")
+	n.must(os.RemoveAll(n.nas.BackingPath("sets/set/v1/train/gone")))
+	n.Stage("set@v1", "--include", "train", "--lease", "first")
+	n.OK("release", "first")
+	result := n.Run("stage", "set@v1")
+	result.Want(t, 0)
+	if strings.Contains(result.Stderr, "parts of this copy are older") {
+		t.Errorf("a copy that is up to date is called older: %v", result)
+	}
+}
