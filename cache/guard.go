@@ -2,6 +2,8 @@ package cache
 
 import (
 	"errors"
+	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 )
@@ -45,8 +47,13 @@ func (g *Generation) guarding() bool { return g.Protected() && !g.guard.unseen.L
 // Withheld reports whether this process has seen a change at the source that is still not applied.
 func (g *Generation) Withheld() bool {
 	g.guard.mu.Lock()
-	defer g.guard.mu.Unlock()
-	return len(g.guard.behind) > 0
+	dirs := slices.Collect(maps.Keys(g.guard.behind))
+	g.guard.mu.Unlock()
+	// A directory that has been removed since is never compared again.
+	return slices.ContainsFunc(dirs, func(dir uint64) bool {
+		n, err := g.Node(dir)
+		return err != nil || !n.Stale
+	})
 }
 
 // Withhold notes such a change to a directory or to one of its entries.

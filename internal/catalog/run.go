@@ -231,11 +231,11 @@ func (r *run) succeed(wasFrozen bool) {
 	g.guard.JudgeAhead(r.ctx, r.who)
 	justFrozen := g.frozen() && !wasFrozen
 	if justFrozen {
-		tags := g.localTags()
+		tags, outdated := g.localTags(), g.data.Withheld()
 		c.mu.Lock()
 		c.table.SetFrozen(g.id)
 		g.rec.Tags, g.rec.Validated, g.rec.Scrubbed = tags, r.began, r.began
-		g.rec.Outdated, g.rec.Oversize = g.data.Withheld(), false
+		g.rec.Outdated, g.rec.Oversize = outdated, false
 		c.mu.Unlock()
 	}
 	g.fetcher.Release()

@@ -52,9 +52,11 @@ func (q *request) checkSplit(ctx context.Context, it *item) error {
 // giveBack takes a refused item off the request's lease, which would refuse its next try, unless a job may rely on that.
 func (q *request) giveBack(it *item) {
 	c, key, name := q.c, q.wish.lease, lifecycle.Name(it.gen.name)
+	q.handing.Lock()
+	defer q.handing.Unlock()
+	pathUntold := !q.detached && !q.wish.prompt
 	c.mu.Lock()
-	held := c.leases.Scopes(key, name)
-	onlyForThis := q.leasing != nil && !q.leasing.detached && !q.wish.prompt && len(held) == 1 && held[0].SameFiles(q.wish.files)
+	onlyForThis := it.committed && pathUntold && c.leases.TakenOnce(key, name)
 	if onlyForThis {
 		c.dropHoldLocked(key, name)
 	}

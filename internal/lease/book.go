@@ -73,7 +73,9 @@ func (b *Book) Take(terms *Lease, hold Hold, now time.Time) {
 	have := l.Hold(hold.Name())
 	switch {
 	case have == nil:
+		hold.takenOnce = true
 		l.Holds = append(l.Holds, hold)
+		return
 	case have.Generation != hold.Generation:
 		have.Generation, have.Scopes = hold.Generation, hold.Scopes
 	default:
@@ -81,6 +83,13 @@ func (b *Book) Take(terms *Lease, hold Hold, now time.Time) {
 			have.addScope(s)
 		}
 	}
+	have.takenOnce = false
+}
+
+// TakenOnce reports whether a hold is known to be one request's alone, so that no other job relies on it.
+func (b *Book) TakenOnce(key Key, name lifecycle.Name) bool {
+	l := b.leases[key]
+	return l != nil && l.Hold(name) != nil && l.Hold(name).takenOnce
 }
 
 // Attach ties a lease to one more process, and reports whether there is such a lease.

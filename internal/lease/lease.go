@@ -54,6 +54,9 @@ type Hold struct {
 	Scopes []Scope `json:"scopes,omitempty"`
 	// Before is the version's traffic when it was added, or nil if an earlier process did that.
 	Before *api.Traffic `json:"-"`
+
+	// takenOnce says that this process made the hold, and that no request has taken it again.
+	takenOnce bool
 }
 
 // Scope is the files that one request asked to have staged: all, if it has no patterns.
