@@ -55,6 +55,8 @@ func (fs *fileSystem) permit(s *settings, h *fuse.InHeader, want uint32) fuse.St
 	}
 	uid, groups := h.Uid, []uint32{h.Gid}
 	switch {
+	case s.AllSquash:
+		uid, groups = s.Anonymous, []uint32{s.Anonymous}
 	case uid != 0:
 		groups = append(groups, fs.groups.of(h.Caller)...)
 	case s.RootSquash:
@@ -116,6 +118,9 @@ func (fs *fileSystem) Readlink(interrupt <-chan struct{}, h *fuse.InHeader) ([]b
 
 func (fs *fileSystem) GetXAttr(interrupt <-chan struct{}, h *fuse.InHeader, name string, dest []byte) (uint32, fuse.Status) {
 	s, status := fs.begin(interrupt, h, Xattr, 0)
+	if status.Ok() && (s.XattrRule == XattrsNeedRead || s.XattrRule == ListNeedsRead && name == "") {
+		status = fs.permit(s, h, unix.R_OK)
+	}
 	if !status.Ok() {
 		return 0, status
 	}

@@ -66,6 +66,9 @@ type settings = struct {
 	Latency    time.Duration
 	Bandwidth  int64
 	RootSquash bool
+	AllSquash  bool
+	Anonymous  uint32 // the user and group of all callers, with AllSquash
+	XattrRule  XattrRule
 	Hook       bool
 	Deny       map[string][]uint32
 	NFS4ACL    map[string][]byte

@@ -180,6 +180,24 @@ func (n *NAS) SetBandwidth(bytesPerSecond int64) {
 // SetRootSquash makes root count as nobody.
 func (n *NAS) SetRootSquash(on bool) { n.set(func(s *settings) { s.RootSquash = on }) }
 
+// SetAllSquash makes every caller count as the user and group with this ID. Owners show as they are.
+func (n *NAS) SetAllSquash(id uint32) {
+	n.set(func(s *settings) { s.AllSquash, s.Anonymous = true, id })
+}
+
+// XattrRule says which requests for a file's extended attributes need the right to read it.
+type XattrRule int
+
+// The rules.
+const (
+	XattrsOpen     XattrRule = iota // none, as on NFS 3 and 4.1
+	ListNeedsRead                   // listxattr, as on NFS 4.2
+	XattrsNeedRead                  // getxattr too, as on a server that withholds READ_ACL
+)
+
+// SetXattrRule replaces the rule, which starts as XattrsOpen.
+func (n *NAS) SetXattrRule(rule XattrRule) { n.set(func(s *settings) { s.XattrRule = rule }) }
+
 // Deny refuses these users a file's content, or a directory's listing and search,
 // in a way that no mode or ACL shows. It replaces the path's earlier list.
 func (n *NAS) Deny(path string, uids ...uint32) {
