@@ -1,7 +1,6 @@
 package access
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -129,7 +128,8 @@ func (g *Guard) Admit(ctx context.Context, who source.Identity) error {
 	rights, err := g.gate.rights(ctx, who)
 	switch {
 	case errors.Is(err, source.ErrReplaced):
-		return fault.Permission.Errorf("the source can no longer say who may read the local copy of %s: %w; root can refresh or evict it", g.name(), err)
+		return fault.Permission.Errorf("the source can no longer say who may read the local copy of %s: %w; "+
+			"`stagefs stage --refresh` gets what is there now", g.name(), err)
 	case err != nil:
 		return fmt.Errorf("%s: %w", g.name(), err)
 	case rights != AllRights:
@@ -145,42 +145,4 @@ func (g *Guard) name() string {
 		return text.Printable(name.Dataset)
 	}
 	return text.Printable(name.Dataset + "@" + name.Version)
-}
-
-// judgeRoot asks whether who can get to the version and into it, or can read its archive.
-func (g *Guard) judgeRoot(ctx context.Context, who source.Identity) (fusefs.Rights, error) {
-	request := source.Request{Who: who, Op: source.OpOpen, Count: 4}
-	return source.Call(ctx, g.version.Source, request, g.probeRoot)
-}
-
-// probeRoot blocks on the NAS, as the thread's user. A root that was removed, or replaced by someone else's, gives an
-// error and not a refusal: that lets the grants on record stand, so a job keeps reading what is local.
-func (g *Guard) probeRoot() (fusefs.Rights, error) {
-	v, tree := g.version, g.version.Tree()
-	granted, now, err := tree.Judge(v.Real)
-	if err == nil && granted != 0 {
-		err = tree.Reach(g.path)
-		if fault.Of(err) == fault.Permission {
-			return 0, nil
-		}
-	}
-	if fault.Of(err) == fault.NotFound {
-		return 0, cmp.Or(tree.Replaced(&v.Root), err)
-	}
-	if err != nil {
-		return 0, err
-	}
-	visible := now.Mode != 0
-	if visible && now.Ino != v.Root.Ino {
-		// The answer is about another file. It counts if the owner is the same, who could have given any.
-		replaced := tree.Replaced(&v.Root)
-		if fault.Of(replaced) == fault.Unavailable || now.UID != v.Root.UID {
-			return 0, cmp.Or(replaced, source.ErrReplaced)
-		}
-	}
-	rights := fusefs.Rights(granted)
-	if v.IsArchive() && rights&fusefs.Read != 0 {
-		return AllRights, nil
-	}
-	return rights, nil
 }

@@ -71,14 +71,14 @@ func (g stagedGuard) node(t *testing.T, name string) *cache.Node {
 
 func TestGrantOutlivesItsDirectory(t *testing.T) {
 	for name, c := range map[string]struct {
-		mode            os.FileMode // of the directory that takes its place, if any
-		uid             int
-		holder, another bool // who is admitted afterwards
+		mode   os.FileMode // of the directory that takes its place, if any
+		uid    int
+		holder bool // is admitted afterwards
 	}{
 		"removed":                                {holder: true},
 		"replaced by another owner's closed one": {mode: 0o700, uid: owner, holder: true},
 		"replaced by another owner's open one":   {mode: 0o755, uid: owner, holder: true},
-		"replaced by its owner":                  {mode: 0o755, holder: true, another: true},
+		"replaced by its owner":                  {mode: 0o755, holder: true},
 		// The owner withdraws access in this way as surely as with chmod.
 		"replaced by its owner's closed one": {mode: 0o700},
 	} {
@@ -96,7 +96,7 @@ func TestGrantOutlivesItsDirectory(t *testing.T) {
 				g.Guard = g.authority.Guard(g.version, g.path, g.Stored(), g.gate.hooks)
 			}
 			err := g.Admit(t.Context(), bob)
-			if c.another && err != nil || !c.another && fault.Of(err) != fault.Permission {
+			if fault.Of(err) != fault.Permission {
 				t.Errorf("a user without a grant got %v", err)
 			}
 		})

@@ -104,18 +104,20 @@ type nodeCase struct {
 // decide returns the verdict, and whether to keep it for later.
 func (c *nodeCase) decide(now time.Time, life time.Duration) (verdict Verdict, keep bool) {
 	staged, present := &c.node.Attr, &c.answer.attr
-	replaced := present.Ino != staged.Ino
-	anotherOwnersFile := c.answer.rights != 0 && replaced && present.UID != staged.UID
-	if c.err != nil || anotherOwnersFile {
+	// Another file at the node's path admits nobody to this one. Its owner can refuse a user in that way, though.
+	replaced := c.answer.rights != 0 && present.Ino != staged.Ino
+	closedByOwner := present.UID == staged.UID && c.answer.rights&AllRights == 0
+	if c.err != nil || replaced && !closedByOwner {
 		return c.decideWithoutSource(now)
 	}
 
 	verdict = Verdict{UID: c.who.UID, Serial: c.node.Serial, Rights: c.answer.rights, Until: now.Add(life)}
-	rewritten := present.Mtime != staged.Mtime || (staged.IsFile() && present.Size != staged.Size)
 	hasOwnVerdict := c.hasEarlier && c.earlier.Serial != 0
 	speaksForClass := present.Same(staged) && staged.Class != 0 && !c.perUser && !hasOwnVerdict
 	switch {
-	case replaced || rewritten:
+	case replaced:
+		verdict.Rights &= c.earlier.Rights
+	case rewritten(staged, present):
 		verdict.Rights &= formerRights(staged, present, c.who, c.earlier.Rights)
 	case speaksForClass:
 		verdict.Serial, verdict.Class = 0, staged.Class
@@ -146,8 +148,7 @@ func formerRights(staged, present *manifest.Attr, who source.Identity, earlier f
 	rights := fusefs.Stat | earlier
 	if staged.Class != 0 {
 		// The old mode does not tell who could read, but it shows whether the permissions seem untouched.
-		untouched := present.Mode == staged.Mode && present.GID == staged.GID
-		if who.UID == staged.UID || untouched {
+		if who.UID == staged.UID || sameModeAndOwner(present, staged) {
 			rights |= AllRights
 		}
 		return rights

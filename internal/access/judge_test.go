@@ -91,14 +91,19 @@ func TestDecide(t *testing.T) {
 		earlier Verdict
 		want    Verdict // it is to be kept if it names a user
 	}{
-		"unchanged":            {vary: func(*nodeCase) {}, want: onClass(readable, life)},
-		"refused":              {vary: func(c *nodeCase) { c.answer.rights = fusefs.Stat }, want: onClass(fusefs.Stat, 0)},
-		"per user":             {vary: func(c *nodeCase) { c.perUser = true }, want: onFile(readable, life)},
-		"judged alone before":  {vary: func(*nodeCase) {}, earlier: onFile(0, 0), want: onFile(readable, life)},
-		"opened since":         {vary: func(c *nodeCase) { c.answer.attr.Mode |= 0o044 }, want: onFile(readable, life)},
-		"rewritten and opened": {vary: func(c *nodeCase) { c.answer.attr.Size, c.answer.attr.Mode = 1, 0o644 }, want: onFile(fusefs.Stat, 0)},
-		"replaced by its owner": {
-			vary: func(c *nodeCase) { c.answer.attr.Ino++ }, want: onFile(readable, life),
+		"unchanged":             {vary: func(*nodeCase) {}, want: onClass(readable, life)},
+		"refused":               {vary: func(c *nodeCase) { c.answer.rights = fusefs.Stat }, want: onClass(fusefs.Stat, 0)},
+		"per user":              {vary: func(c *nodeCase) { c.perUser = true }, want: onFile(readable, life)},
+		"judged alone before":   {vary: func(*nodeCase) {}, earlier: onFile(0, 0), want: onFile(readable, life)},
+		"opened since":          {vary: func(c *nodeCase) { c.answer.attr.Mode |= 0o044 }, want: onFile(readable, life)},
+		"rewritten and opened":  {vary: func(c *nodeCase) { c.answer.attr.Size, c.answer.attr.Mode = 1, 0o644 }, want: onFile(fusefs.Stat, 0)},
+		"replaced by its owner": {vary: func(c *nodeCase) { c.answer.attr.Ino++ }},
+		"replaced, judged before": {
+			vary: func(c *nodeCase) { c.answer.attr.Ino++ }, earlier: onClass(readable, -life), want: onClass(readable, graceTime),
+		},
+		"replaced by its owner's closed one": {
+			vary:    func(c *nodeCase) { c.answer.attr.Ino, c.answer.rights = 1, fusefs.Stat },
+			earlier: onClass(readable, -life), want: onFile(fusefs.Stat, 0),
 		},
 		"replaced by another": {vary: func(c *nodeCase) { c.answer.attr.Ino, c.answer.attr.UID = 1, bob.UID }},
 		"down":                {vary: func(c *nodeCase) { c.err = errDown }},

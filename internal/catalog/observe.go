@@ -2,6 +2,7 @@ package catalog
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -41,7 +42,7 @@ func (o *observer) decide(ctx context.Context) (lifecycle.Decision, error) {
 		return decision, nil
 	}
 	if err := o.gen.guard.Admit(ctx, o.who); err != nil {
-		return decision, overtakenIf(o.gen.retireIfReplaced(err), err)
+		return o.decideUnadmitted(err)
 	}
 	if decision.Action == lifecycle.Compare {
 		if err := o.compare(ctx); err != nil {
@@ -50,6 +51,26 @@ func (o *observer) decide(ctx context.Context) (lifecycle.Decision, error) {
 		decision = lifecycle.Decide(o.intent, o.seen)
 	}
 	return decision, ctx.Err()
+}
+
+// decideUnadmitted is for a user who may not have the observed generation. If that is because its directory was
+// replaced, a refresh still gets them the new one, or tells them of the lease that is in the way.
+func (o *observer) decideUnadmitted(refusal error) (lifecycle.Decision, error) {
+	if o.gen.retireIfReplaced(refusal) {
+		return lifecycle.Decision{}, lifecycle.ErrOvertaken
+	}
+	if !errors.Is(refusal, source.ErrReplaced) {
+		return lifecycle.Decision{}, refusal
+	}
+	if located := o.place.Real != ""; located && o.seen.Source == lifecycle.SamePlace {
+		o.seen.Source = lifecycle.Recreated // under its old inode number
+	}
+	decision := lifecycle.Decide(o.intent, o.seen)
+	keptByLease := decision.Action == lifecycle.Refuse && decision.Reason == lifecycle.LeaseKeepsPath
+	if decision.Action == lifecycle.Succeed || keptByLease {
+		return decision, nil
+	}
+	return lifecycle.Decision{}, refusal
 }
 
 func (o *observer) verified() bool {

@@ -13,6 +13,7 @@ import (
 
 	"stagefs/internal/fault"
 	"stagefs/internal/manifest"
+	"stagefs/internal/text"
 )
 
 const (
@@ -51,7 +52,9 @@ func (t *Tree) readACL(at, path string, dev uint64, a *manifest.Attr) error {
 	t.Ops[OpXattr].Add(1)
 	list, err := xattr(func(buf []byte) (int, error) { return unix.Llistxattr(at, buf) })
 	unlisted := errors.Is(err, unix.EOPNOTSUPP)
-	if unlisted {
+	// NFS 4.2 lists a file's attributes only for those who may read it, but gives its ACL to anyone who names it.
+	listRefused := isRefusal(err)
+	if unlisted || listRefused {
 		list = []byte(posixACL + "\x00" + nfs4ACL)
 	} else if err != nil {
 		return err
@@ -67,7 +70,7 @@ func (t *Tree) readACL(at, path string, dev uint64, a *manifest.Attr) error {
 		supported = supported || !errors.Is(err, unix.EOPNOTSUPP)
 		switch {
 		case errors.Is(err, unix.ENODATA) || errors.Is(err, unix.EOPNOTSUPP):
-		case errors.Is(err, unix.EACCES):
+		case isRefusal(err):
 			a.Class = classOf(a, []byte(path))
 		case err != nil:
 			return err
@@ -83,8 +86,13 @@ func (t *Tree) readACL(at, path string, dev uint64, a *manifest.Attr) error {
 	if unlisted && !supported {
 		t.noXattrs.Store(dev + 1)
 	}
+	if listRefused && !supported {
+		a.Class = classOf(a, []byte(path)) // the list may have named an ACL of a third kind
+	}
 	return nil
 }
+
+func isRefusal(err error) bool { return errors.Is(err, unix.EACCES) || errors.Is(err, unix.EPERM) }
 
 func classOf(a *manifest.Attr, acl []byte) uint64 {
 	sum := sha256.Sum256(append(manifest.AppendUints(nil, uint64(a.Mode), uint64(a.UID), uint64(a.GID)), acl...))
@@ -163,9 +171,9 @@ func (t *Tree) Judge(path string) (Rights, manifest.Attr, error) {
 	}
 	// All questions go through one descriptor, so that the answers are about one file.
 	t.Ops[OpStat].Add(1)
-	fd, err := openReal(path, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC)
+	fd, err := t.openToJudge(path)
 	if err != nil {
-		return 0, manifest.Attr{}, refusal(Error("find", path, err))
+		return 0, manifest.Attr{}, refusal(err)
 	}
 	defer unix.Close(fd)
 	st, err := statx(fd, "", RecheckFlags)
@@ -191,6 +199,26 @@ func (t *Tree) Judge(path string) (Rights, manifest.Attr, error) {
 		return rights, now, refusal(err)
 	}
 	return rights, now, nil
+}
+
+// openToJudge returns an O_PATH descriptor of what the NAS has at a path. Only with O_DIRECTORY does such an open
+// set off an automount. Without it, one that has expired shows autofs's own directory, which is open to all.
+func (t *Tree) openToJudge(path string) (int, error) {
+	const flags = unix.O_PATH | unix.O_NOFOLLOW | unix.O_CLOEXEC
+	fd, err := openReal(path, flags|unix.O_DIRECTORY)
+	if errors.Is(err, unix.ENOTDIR) {
+		fd, err = openReal(path, flags)
+		return fd, Error("find", path, err)
+	}
+	if err != nil {
+		return -1, Error("find", path, err)
+	}
+	var fs unix.Statfs_t
+	if unix.Fstatfs(fd, &fs) == nil && fs.Type == unix.AUTOFS_SUPER_MAGIC { // on autofs the call cannot fail
+		_ = unix.Close(fd)
+		return -1, fault.Unavailable.Errorf("nothing is mounted at %s; check the automounter", text.Printable(path))
+	}
+	return fd, nil
 }
 
 // Reach returns nil if the thread's identity can follow a path, links and all.

@@ -1,0 +1,90 @@
+package access
+
+import (
+	"cmp"
+	"context"
+
+	"stagefs/cache"
+	"stagefs/fusefs"
+	"stagefs/internal/fault"
+	"stagefs/internal/manifest"
+	"stagefs/internal/source"
+	"stagefs/internal/text"
+)
+
+// judgeRoot asks whether who can get to the version and into it, or can read its archive.
+//
+// Only the very directory that was staged can admit a user. If another is in its place, or none, the result is an
+// error: the grants on record then stand, so a job keeps reading what is local, and nobody gets a new one.
+func (g *Guard) judgeRoot(ctx context.Context, who source.Identity) (fusefs.Rights, error) {
+	v := g.version
+	request := source.Request{Who: who, Op: source.OpOpen, Count: 4}
+	answer, err := source.Call(ctx, v.Source, request, g.probeRoot)
+	switch {
+	case err != nil || answer.rights&AllRights == 0:
+		return 0, err
+	case g.reopened(who, &answer.attr):
+		return 0, fault.NotFound.Errorf("%s has other content and other permissions, as if it %w", text.Printable(v.Real), source.ErrReplaced)
+	case v.IsArchive() && answer.rights&fusefs.Read != 0:
+		return AllRights, nil
+	}
+	return answer.rights, nil
+}
+
+// probeRoot blocks on the NAS, as the thread's user. Any right that it returns is to the inode that was staged.
+func (g *Guard) probeRoot() (nodeAnswer, error) {
+	v, tree := g.version, g.version.Tree()
+	granted, now, err := tree.Judge(v.Real)
+	if err == nil && granted != 0 {
+		err = tree.Reach(g.path)
+		if fault.Of(err) == fault.Permission {
+			return nodeAnswer{}, nil
+		}
+	}
+	if fault.Of(err) == fault.NotFound {
+		return nodeAnswer{}, cmp.Or(tree.Replaced(&v.Root), err)
+	}
+	if err != nil || granted == 0 {
+		return nodeAnswer{}, err
+	}
+	answer := nodeAnswer{rights: fusefs.Rights(granted), attr: now}
+	if now.Ino == v.Root.Ino && now.Type() == v.Root.Type() {
+		return answer, nil
+	}
+	replaced := cmp.Or(tree.Replaced(&v.Root), source.ErrReplaced)
+	// An owner who puts a closed directory in its place withdraws access as surely as with chmod.
+	closedByOwner := now.UID == v.Root.UID && answer.rights&fusefs.Read == 0
+	if closedByOwner && fault.Of(replaced) != fault.Unavailable {
+		return nodeAnswer{}, nil
+	}
+	return nodeAnswer{}, replaced
+}
+
+// reopened reports whether the root has other content than the node keeps, and admits who only by permissions that
+// it did not have then. It may be a new directory, since rm -r and mkdir often give the same inode number again.
+func (g *Guard) reopened(who source.Identity, present *manifest.Attr) bool {
+	v := g.version
+	followsSource := v.Gen.Summary() == nil && !v.Gen.Protected()
+	if followsSource || sameModeAndOwner(present, &v.Root) {
+		return false
+	}
+	staged, want := v.Root, fusefs.Read
+	if !v.IsArchive() {
+		want = AllRights
+		// The index has the root as it was last listed. Without it, the state at the start is the stricter test.
+		if root, err := v.Gen.Node(cache.Root); err == nil {
+			staged = root.Attr
+		}
+	}
+	wasAdmitted := sameModeAndOwner(present, &staged) || staged.Class == 0 && permits(&staged, who, want)
+	return rewritten(&staged, present) && !wasAdmitted
+}
+
+func sameModeAndOwner(a, b *manifest.Attr) bool {
+	return a.Mode == b.Mode && a.UID == b.UID && a.GID == b.GID
+}
+
+// rewritten reports whether a file's content, or a directory's names, have changed.
+func rewritten(staged, present *manifest.Attr) bool {
+	return present.Mtime != staged.Mtime || staged.IsFile() && present.Size != staged.Size
+}
