@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"path/filepath"
 	"slices"
 	"time"
 
@@ -13,6 +12,7 @@ import (
 	"stagefs/fusefs"
 	"stagefs/internal/config"
 	"stagefs/internal/fault"
+	"stagefs/internal/source"
 	"stagefs/internal/text"
 	"stagefs/stager"
 )
@@ -55,13 +55,13 @@ func checkPlaces(cfg *config.Config, single *config.Source) (err error) {
 // resolveBriefly resolves the links in those sources that answer at once. The
 // daemon must start without its NAS, and checks each version's path again later.
 func resolveBriefly(dirs []string, mount string) (resolved []string) {
+	sources := source.NewSet()
+	sources.Avoid = []string{mount} // which, in a takeover, nobody serves yet
 	answers := make(chan string, len(dirs))
 	for _, dir := range dirs {
 		go func() {
-			if !config.Within(dir, mount) {
-				dir, _ = filepath.EvalSymlinks(dir)
-			}
-			answers <- dir
+			resolved, _ := sources.Resolve(dir)
+			answers <- resolved
 		}()
 	}
 	limit := time.After(200 * time.Millisecond)

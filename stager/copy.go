@@ -201,7 +201,8 @@ func (c *copier) copyPiece(ctx context.Context, n *cache.Node, i int64, path str
 	buf := buffer.Take(size)
 	var failed error
 	j := &job{who: c.Who, last: last, slot: slot, Range: source.Range{
-		Path: path, Off: i * manifest.PieceSize, Buf: (*buf)[:w.length()], Direct: !c.lane.buffered.Load(),
+		Source: c.Source,
+		Path:   path, Off: i * manifest.PieceSize, Buf: (*buf)[:w.length()], Direct: !c.lane.buffered.Load(),
 	}}
 	j.inspect = func(now *manifest.Attr, err error) bool {
 		c.Counters.Ops[source.OpOpen].Add(1)

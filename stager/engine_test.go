@@ -58,6 +58,7 @@ func TestEnginesAgree(t *testing.T) {
 	defer store.Close()
 	gen, err := store.Create(manifest.Attr{Mode: unix.S_IFDIR}, func(uint32) ([]byte, error) { return nil, nil })
 	check(t, err)
+	src := source.NewSet().Get(source.Root, dir)
 	agree := func(t *testing.T, e engine) {
 		defer e.close()
 		var group sync.WaitGroup
@@ -65,7 +66,7 @@ func TestEnginesAgree(t *testing.T) {
 			c := cases[i%len(cases)]
 			slot, err := gen.ReservePacked(c.size)
 			check(t, err)
-			j, got := &job{who: c.who, Range: source.Range{Path: filepath.Join(dir, c.name), Buf: make([]byte, c.size, c.size+1)}, last: true, slot: slot}, ""
+			j, got := &job{who: c.who, Range: source.Range{Source: src, Path: filepath.Join(dir, c.name), Buf: make([]byte, c.size, c.size+1)}, last: true, slot: slot}, ""
 			j.inspect = func(now *manifest.Attr, err error) bool {
 				if got = fault.Of(err).String(); errors.Is(err, source.ErrChanged) {
 					got = "changed"

@@ -1,6 +1,7 @@
 package stager
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"runtime"
@@ -233,7 +234,7 @@ func (r *ring) queue(t *task, requests ...uring.Request) {
 }
 
 func (r *ring) start(j *job) {
-	if err := r.become(j.who); err != nil {
+	if err := cmp.Or(j.Check(), r.become(j.who)); err != nil {
 		j.inspect(nil, err)
 		j.done(nil)
 		return
@@ -297,7 +298,7 @@ func (r *ring) advance(number, step int, c uring.Completion) {
 		if t.fd = int(c.Result); err == nil {
 			r.check(number, t)
 		} else {
-			t.inspect(nil, source.Error("open", t.Path, err))
+			t.inspect(nil, t.OpenError(err))
 		}
 	case stepRead:
 		// Some kernels take O_NONBLOCK at its word even for a regular file.

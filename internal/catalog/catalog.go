@@ -113,6 +113,7 @@ func Open(ctx context.Context, opt Options) (*Catalog, error) {
 	}
 	c.ctx, c.cancel = context.WithCancel(context.WithoutCancel(ctx))
 	c.config.Store(&opt.Config)
+	opt.Sources.HasVersionUnder = c.hasVersionUnder
 	c.now()
 	c.authority = access.New(access.Options{
 		Shared: c.shared, RecheckAfter: func() time.Duration { return c.cfg().RecheckAfter }, Now: opt.Now, Spawn: c.spawn,

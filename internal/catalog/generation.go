@@ -9,6 +9,7 @@ import (
 	"stagefs/cache"
 	"stagefs/fusefs"
 	"stagefs/internal/access"
+	"stagefs/internal/config"
 	"stagefs/internal/lifecycle"
 	"stagefs/internal/manifest"
 	"stagefs/internal/present"
@@ -211,4 +212,15 @@ func (g *generation) bases() []*stager.Version {
 	}
 	bases := append(sameVersion, others...)
 	return bases[:min(len(bases), maxBases)]
+}
+
+// hasVersionUnder reports whether a generation came from a path at or below dir.
+func (c *Catalog) hasVersionUnder(dir string) bool {
+	for _, entry := range c.byID.Range {
+		g := entry.(*generation)
+		if config.Within(g.origin, dir) || config.Within(g.fetcher.Real, dir) {
+			return true
+		}
+	}
+	return false
 }

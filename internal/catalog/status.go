@@ -195,7 +195,7 @@ func (c *Catalog) describeAtSource(ctx context.Context, who source.Identity, t t
 		if err != nil || !p.Attr.IsDir() {
 			return nil, err
 		}
-		return tagsAtSource(p.Real)
+		return tagsAtSource(p.Source, p.Real)
 	})
 	return s, err
 }

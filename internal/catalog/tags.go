@@ -62,8 +62,8 @@ func readableByAllWhoEnter(file, root *manifest.Attr) bool {
 }
 
 // tagsAtSource reads the tags of a version's directory. It blocks on the NAS.
-func tagsAtSource(dir string) (map[string]string, error) {
-	f, err := source.OpenFile(dir + "/" + tagsFile)
+func tagsAtSource(src *source.Source, dir string) (map[string]string, error) {
+	f, err := src.OpenFile(dir + "/" + tagsFile)
 	if err != nil {
 		return nil, nil // tags are optional
 	}

@@ -120,7 +120,7 @@ func Find(dir string, tree *source.Tree, root manifest.Attr) (*Publication, erro
 func (p *Publication) open(name string) (*source.File, error) {
 	path := filepath.Join(p.Dir, name)
 	p.tree.Ops[source.OpOpen].Add(1)
-	f, err := source.OpenFile(path)
+	f, err := p.tree.Source.OpenFile(path)
 	if err != nil {
 		return nil, err
 	}

@@ -15,9 +15,10 @@ import (
 
 // Range is a part of a file to be read.
 type Range struct {
-	Path string
-	Off  int64
-	Buf  []byte
+	Source *Source
+	Path   string
+	Off    int64
+	Buf    []byte
 	// Direct goes past this node's page cache, which saves a copy and leaves none behind.
 	// Buf then starts on a page, and has the capacity to end on one.
 	Direct bool
@@ -39,12 +40,25 @@ func (r Range) Span(need int) []byte {
 	return r.Buf[:need]
 }
 
+// Check returns an error if the file must not be opened. Whoever opens it must also follow no link.
+func (r Range) Check() error {
+	if r.Source.set.avoided(r.Path) {
+		return r.OpenError(ErrOwnDirectory)
+	}
+	return nil
+}
+
+// OpenError explains a failure to open the file.
+func (r Range) OpenError(err error) error {
+	return Error("open", r.Path, r.Source.set.orUnmounted(r.Path, err))
+}
+
 // Read fills Buf from the file, whose path is a real one, and returns its attributes
 // as the server has them afterwards. A file that ends early gives ErrChanged.
 func (r Range) Read() (manifest.Attr, error) {
-	fd, err := openReal(r.Path, r.Flags())
+	fd, err := r.Source.set.open(r.Path, r.Flags())
 	if err != nil {
-		return manifest.Attr{}, Error("open", r.Path, err)
+		return manifest.Attr{}, r.OpenError(err)
 	}
 	return r.ReadOpen(fd)
 }
@@ -91,15 +105,24 @@ type File struct {
 }
 
 // OpenFile opens a regular file. Its last component is not followed.
-func OpenFile(path string) (*File, error) {
-	if st, err := statx(unix.AT_FDCWD, path, 0); err != nil {
-		return nil, Error("open", path, err)
-	} else if st.Mode&unix.S_IFMT != unix.S_IFREG {
-		return nil, fmt.Errorf("%s is not a regular file", text.Printable(path))
-	}
-	file, err := openFile(path, OpenFlags&^unix.O_NONBLOCK)
+func (s *Source) OpenFile(path string) (*File, error) {
+	var file *os.File
+	err := s.set.inParent(path, func(dirfd int, name string) error {
+		st, err := statx(dirfd, name, 0)
+		if err != nil || st.Mode&unix.S_IFMT != unix.S_IFREG {
+			return err
+		}
+		fd, err := openat(dirfd, name, OpenFlags&^unix.O_NONBLOCK)
+		if err == nil {
+			file = os.NewFile(uintptr(fd), path)
+		}
+		return err
+	})
 	if err != nil {
 		return nil, Error("open", path, err)
+	}
+	if file == nil {
+		return nil, fmt.Errorf("%s is not a regular file", text.Printable(path))
 	}
 	f := &File{file: file}
 	if f.Attr, err = f.stat(unix.AT_EMPTY_PATH); err != nil {

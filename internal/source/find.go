@@ -5,7 +5,6 @@ import (
 	"context"
 	"crypto/sha256"
 	"fmt"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -138,7 +137,7 @@ func (s *Source) Match(path string) (n Name, rest string, ok bool) {
 func (s *Source) Canonical(ctx context.Context, who Identity, path string) (string, error) {
 	return Call(ctx, s, ask(who, OpStat), func() (string, error) {
 		s.real()
-		return (&resolver{set: s.set}).resolve("/", path)
+		return s.set.Resolve(path)
 	})
 }
 
@@ -213,7 +212,7 @@ func (s *Source) Newest(ctx context.Context, who Identity, dataset string) (Newe
 			return Newest{Version: cmp.Or(other, Latest), Linked: other != ""}, err
 		}
 		link := s.template.expand(latest, s.template.versionPart()+1)
-		if _, absent := os.Lstat(link); absent == nil {
+		if _, absent := s.set.lstat(link, 0); absent == nil {
 			r := resolver{set: s.set}
 			if _, err := r.resolve("/", link); fault.Of(err) == fault.NotFound || fault.Of(err) == fault.Permission {
 				n.Dangling = link
@@ -231,10 +230,23 @@ func (s *Source) Newest(ctx context.Context, who Identity, dataset string) (Newe
 	return n, err
 }
 
+// searchDir returns nil if the thread's identity may look names up in a directory.
+func (s *Set) searchDir(path string) error {
+	fd, real, err := s.openDir(path, lookupFlags)
+	if s.missedOnAutofs(real, err) {
+		_, err = s.Resolve(path) // which tells a key that is down from one that is absent
+		return err
+	} else if err != nil {
+		return Error("enter", path, err)
+	}
+	defer unix.Close(fd)
+	return search(fd, ".", path)
+}
+
 // Search returns nil if who may look names up in the source's fixed directory.
 func (s *Source) Search(ctx context.Context, who Identity) error {
 	base := s.template.base
-	return s.Do(ctx, ask(who, OpStat), func() error { return s.absent(search(unix.AT_FDCWD, base, base)) })
+	return s.Do(ctx, ask(who, OpStat), func() error { return s.absent(s.set.searchDir(base)) })
 }
 
 // Enter returns nil if the source has the dataset and lets who look for its versions.
@@ -247,7 +259,7 @@ func (s *Source) Enter(ctx context.Context, who Identity, dataset string) error 
 	}
 	if slices.ContainsFunc(t.parts[:at], hasMark) {
 		dir := t.expand(n, at)
-		return s.Do(ctx, ask(who, OpStat), func() error { return s.absent(search(unix.AT_FDCWD, dir, dir)) })
+		return s.Do(ctx, ask(who, OpStat), func() error { return s.absent(s.set.searchDir(dir)) })
 	}
 	// The version comes first, as with snapshots: a dataset exists if a version has it.
 	offers, err := s.listable(ctx, who, dataset)

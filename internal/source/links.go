@@ -28,6 +28,26 @@ type resolver struct {
 	set      *Set
 	searched []string // the directories in which a name was looked up
 	stuck    string   // the path that could not be found
+	// unmounted says that stuck lies behind an automount that exists, and that failed.
+	unmounted bool
+}
+
+// Resolve returns the real path of an absolute one. It may block on the NAS, but never on the daemon's own mount.
+func (s *Set) Resolve(path string) (string, error) { return (&resolver{set: s}).resolve("/", path) }
+
+// step looks up the last name of a real path, and returns its target if it is a link.
+func (r *resolver) step(path string) (target string, isLink bool, err error) {
+	dirfd, err := openReal(filepath.Dir(path), lookupFlags)
+	if err != nil {
+		return "", false, err
+	}
+	defer unix.Close(dirfd)
+	st, err := statx(dirfd, filepath.Base(path), 0)
+	if err != nil || st.Mode&unix.S_IFMT != unix.S_IFLNK {
+		return "", false, err
+	}
+	target, err = readlink(dirfd, filepath.Base(path))
+	return target, true, err
 }
 
 func (r *resolver) resolve(from, path string) (string, error) {
@@ -45,16 +65,19 @@ func (r *resolver) resolve(from, path string) (string, error) {
 		if r.set.avoided(next) {
 			return "", fault.NotFound.Errorf("%s %w", text.Printable(path), ErrOwnDirectory)
 		}
-		st, err := statx(unix.AT_FDCWD, next, 0)
-		if err != nil {
+		target, isLink, err := r.step(next)
+		if err != nil && !isLink {
 			r.stuck = filepath.Join(next, filepath.Join(pending...))
+			r.unmounted = r.set.triggerFailed(next, err)
+			if r.set.knownKeyFailed(next, err) {
+				err = errUnmounted
+			}
 			return "", Error("find", r.stuck, err)
 		}
-		if st.Mode&unix.S_IFMT != unix.S_IFLNK {
+		if !isLink {
 			at = next
 			continue
 		}
-		target, err := readlink(unix.AT_FDCWD, next)
 		if hops++; hops > maxHops {
 			err = unix.ELOOP
 		}
@@ -98,7 +121,7 @@ func (t *Tree) viaLink(at, target string) bool {
 		}
 		link, err := t.remembered(&t.isLink, at, func() (bool, error) {
 			t.Ops[OpStat].Add(1)
-			st, err := statx(unix.AT_FDCWD, at, 0)
+			st, err := t.Source.set.lstat(at, 0)
 			return st.Mode&unix.S_IFMT == unix.S_IFLNK, err
 		})
 		if link || err != nil {
@@ -154,6 +177,9 @@ func (t *Tree) follow(dir Where, link manifest.Attr, uncached bool) (manifest.At
 		if src == nil {
 			return kept, nil
 		}
+		if r.unmounted {
+			return link, Error("find", r.stuck, errUnmounted)
+		}
 		kept.Refused = fault.Of(err) == fault.Permission
 		if err = unlessAbsent(src.absent(err)); errors.As(err, new(NeverSeenError)) {
 			err = nil
@@ -171,7 +197,7 @@ func (t *Tree) follow(dir Where, link manifest.Attr, uncached bool) (manifest.At
 	if len(dir.Grafts) > maxGrafts || slices.ContainsFunc(dir.Grafts, encloses) || t.Source.set.covering(target) == nil {
 		return kept, nil
 	}
-	a, err := t.describe(unix.AT_FDCWD, target, target, uncached)
+	a, err := t.describePath(target, uncached)
 	if err != nil || !a.IsDir() && !a.IsFile() {
 		return kept, unlessAbsent(err)
 	}

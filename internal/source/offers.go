@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -123,9 +124,10 @@ func (w *templateWalk) list(path string, first bool) (string, []fs.DirEntry, err
 	if err != nil {
 		return "", nil, unlessLeftOut(err)
 	}
-	dir, err := openFile(resolved, os.O_RDONLY|unix.O_DIRECTORY)
+	fd, err := r.set.open(resolved, os.O_RDONLY|unix.O_DIRECTORY)
 	var entries []fs.DirEntry
 	if err == nil {
+		dir := os.NewFile(uintptr(fd), resolved)
 		entries, err = dir.ReadDir(-1)
 		_ = dir.Close()
 	}
@@ -136,7 +138,7 @@ func (w *templateWalk) list(path string, first bool) (string, []fs.DirEntry, err
 	case len(entries) > 0:
 		return "", nil, fault.Unavailable.Errorf("a listing broke off: %w", err)
 	case first && fault.Of(err) == fault.Permission:
-		if closed := search(unix.AT_FDCWD, resolved, path); closed != nil {
+		if closed := r.set.searchDir(resolved); closed != nil {
 			return "", nil, unlessLeftOut(closed)
 		}
 		return "", nil, err
@@ -156,6 +158,8 @@ func (w *templateWalk) visit(dir string, e fs.DirEntry, i int, match func(string
 	hidden := strings.HasPrefix(n.Dataset, ".") || strings.HasPrefix(n.Version, ".")
 	switch {
 	case !matches || hidden || !e.IsDir() && !isLink && !isArchive:
+		return nil
+	case w.source.set.avoided(filepath.Join(dir, e.Name())):
 		return nil
 	case i+1 < w.depth:
 		return w.descend(n, i+1)
@@ -178,7 +182,7 @@ func (w *templateWalk) leadsToDirectory(dir, link string) (bool, error) {
 	if slices.ContainsFunc(r.set.Avoid, func(own string) bool { return config.Within(own, target) }) {
 		return false, nil
 	}
-	st, err := statx(unix.AT_FDCWD, target, 0)
+	st, err := r.set.lstat(target, 0)
 	if err != nil {
 		return false, Error("find", target, err)
 	}

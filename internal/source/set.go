@@ -1,7 +1,6 @@
 package source
 
 import (
-	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -16,9 +15,12 @@ type Set struct {
 	Avoid []string
 	// Shared says that several users read the copies, so ACLs are recorded.
 	Shared bool
+	// HasVersionUnder, if set, reports whether the node knows a version that lies at or below a path.
+	HasVersionUnder func(path string) bool
 	// Observe, if set, is told the latency of each request.
 	Observe func(s *Source, op Op, latency time.Duration)
 
+	mounts   *mountWatch
 	throttle *throttle
 	yielder  yielder
 
@@ -34,7 +36,7 @@ type setKey struct {
 
 // NewSet returns a set without sources.
 func NewSet() *Set {
-	return &Set{throttle: newThrottle(), yielder: yielder{measure: measureCPU}, known: map[setKey]*Source{}}
+	return &Set{mounts: newMountWatch(), throttle: newThrottle(), yielder: yielder{measure: measureCPU}, known: map[setKey]*Source{}}
 }
 
 // Configure makes the set match cfg, and single if that is not nil. A source that stays keeps its state.
@@ -96,16 +98,12 @@ func Below(dir, path string) (rel string, ok bool) {
 	return strings.CutPrefix(path, strings.TrimSuffix(dir, "/")+"/")
 }
 
-func (s *Set) avoided(path string) bool {
-	return slices.ContainsFunc(s.Avoid, func(dir string) bool { return config.Within(path, dir) })
-}
-
 // real returns the source's fixed directory with links resolved. It may ask the NAS.
 func (s *Source) real() string {
 	if p := s.realBase.Load(); p != nil {
 		return *p
 	}
-	resolved, err := filepath.EvalSymlinks(s.template.base)
+	resolved, err := s.set.Resolve(s.template.base)
 	if err != nil {
 		return s.template.base
 	}

@@ -255,16 +255,21 @@ func Error(op, path string, err error) error {
 	case syscall.ENAMETOOLONG, syscall.EINVAL, syscall.EISDIR, syscall.EBADF, syscall.EFAULT:
 		class = fault.Other
 	}
+	if errors.Is(err, ErrOwnDirectory) {
+		class = fault.NotFound
+	}
 	return class.Errorf("cannot %s %s: %w", op, text.Printable(path), err)
 }
 
 // present tells a mounted NAS from the empty directory that an unmounted one leaves.
+// An automounter's map is empty whenever it is idle, and is up all the same.
 func (s *Source) present() error {
 	base := s.template.base
-	dir, err := openFile(base, os.O_RDONLY|syscall.O_DIRECTORY)
+	fd, real, err := s.set.openDir(base, os.O_RDONLY)
 	if err == nil {
+		dir := os.NewFile(uintptr(fd), real)
 		defer dir.Close()
-		if names, err := dir.Readdirnames(1); len(names) > 0 {
+		if names, err := dir.Readdirnames(1); len(names) > 0 || s.set.onAutofs(real) {
 			s.Seen()
 			return nil
 		} else if !errors.Is(err, io.EOF) {
@@ -276,7 +281,7 @@ func (s *Source) present() error {
 		return nil
 	}
 	down := fault.Unavailable.Errorf("cannot open %s: %v; check the path, and that the NAS is mounted", text.Printable(base), err)
-	if errors.Is(err, fs.ErrNotExist) {
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, ErrOwnDirectory) {
 		return s.missing(down)
 	}
 	return down
@@ -300,26 +305,4 @@ func (s *Source) Probe(ctx context.Context) {
 	if s.failing.Load() && s.inflight.Load() == 0 {
 		_ = s.Do(ctx, Request{Who: Self(), Op: OpList}, s.present) // Done records the outcome
 	}
-}
-
-// retry repeats a system call that a signal interrupted.
-func retry(call func() error) error {
-	for {
-		if err := call(); !errors.Is(err, syscall.EINTR) {
-			return err
-		}
-	}
-}
-
-// openFile opens a file that Go's poller never sees, since a poll is one more request to a NAS.
-func openFile(path string, flags int) (*os.File, error) {
-	var fd int
-	err := retry(func() (err error) {
-		fd, err = syscall.Open(path, flags|syscall.O_CLOEXEC, 0)
-		return err
-	})
-	if err != nil {
-		return nil, err
-	}
-	return os.NewFile(uintptr(fd), path), nil
 }

@@ -87,16 +87,27 @@ func AttrOf(st *unix.Statx_t) manifest.Attr {
 	return a
 }
 
-func statx(dirfd int, name string, flags int) (st unix.Statx_t, err error) {
-	err = retry(func() error { return unix.Statx(dirfd, name, flags|unix.AT_SYMLINK_NOFOLLOW, StatMask, &st) })
-	return st, err
-}
-
 // Stat asks the server for the basic attributes at a real path.
 func (t *Tree) Stat(path string) (manifest.Attr, error) {
 	t.Ops[OpStat].Add(1)
-	st, err := statx(unix.AT_FDCWD, path, unix.AT_STATX_FORCE_SYNC)
-	return AttrOf(&st), Error("stat", path, err)
+	st, err := t.Source.set.lstat(path, unix.AT_STATX_FORCE_SYNC)
+	return AttrOf(&st), Error("stat", path, t.Source.set.orUnmounted(path, err))
+}
+
+// describePath is describe for a path that has been there before.
+func (t *Tree) describePath(path string, uncached bool) (a manifest.Attr, err error) {
+	set := t.Source.set
+	unreached := set.inParent(path, func(dirfd int, name string) error {
+		a, err = t.describe(dirfd, name, path, uncached)
+		return nil
+	})
+	switch {
+	case set.missedOnAutofs(path, cmp.Or(unreached, err)):
+		return a, Error("stat", path, errUnmounted)
+	case unreached != nil:
+		return a, Error("stat", path, unreached)
+	}
+	return a, err
 }
 
 // describe returns all that is recorded of name in dirfd, which lies at path.
@@ -122,40 +133,10 @@ func (t *Tree) complete(st *unix.Statx_t, dirfd int, name, path string) (a manif
 		a.Target, err = readlink(dirfd, name)
 		err = Error("read the link", path, err)
 	case t.Source.set.Shared && (a.IsDir() || a.IsFile()):
-		if dirfd != unix.AT_FDCWD {
-			name = "/proc/self/fd/" + strconv.Itoa(dirfd) + "/" + name
-		}
+		name = "/proc/self/fd/" + strconv.Itoa(dirfd) + "/" + name
 		err = Error("read the ACL of", path, t.readACL(name, path, unix.Mkdev(st.Dev_major, st.Dev_minor), &a))
 	}
 	return a, err
-}
-
-func readlink(dirfd int, name string) (target string, err error) {
-	var buf [manifest.MaxPath + 1]byte
-	err = retry(func() error {
-		n, err := unix.Readlinkat(dirfd, name, buf[:])
-		target = string(buf[:max(n, 0)])
-		return err
-	})
-	return target, err
-}
-
-var haveOpenat2 = sync.OnceValue(func() bool {
-	fd, err := unix.Openat2(unix.AT_FDCWD, "/", &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC})
-	return err == nil && unix.Close(fd) == nil
-})
-
-// openReal opens a path that is known to hold no link.
-func openReal(path string, flags int) (fd int, err error) {
-	err = retry(func() (err error) {
-		if haveOpenat2() {
-			fd, err = unix.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{Flags: uint64(flags), Resolve: unix.RESOLVE_NO_SYMLINKS})
-		} else {
-			fd, err = unix.Open(path, flags, 0)
-		}
-		return err
-	})
-	return fd, err
 }
 
 // Dir is an open directory of a tree. It may be closed while a request that was given up still uses it.
@@ -172,9 +153,9 @@ func (t *Tree) OpenDir(w Where, want *manifest.Attr, list bool) (*Dir, error) {
 	if !list {
 		flags |= unix.O_PATH
 	}
-	fd, err := openReal(w.Real, flags)
+	fd, err := t.Source.set.open(w.Real, flags)
 	if err != nil {
-		return nil, Error("open", w.Real, err)
+		return nil, Error("open", w.Real, t.Source.set.orUnmounted(w.Real, err))
 	}
 	d := &Dir{Where: w, tree: t, file: os.NewFile(uintptr(fd), w.Real), Attr: *want}
 	sync := unix.AT_STATX_FORCE_SYNC
@@ -189,7 +170,7 @@ func (t *Tree) OpenDir(w Where, want *manifest.Attr, list bool) (*Dir, error) {
 		err = Error("stat", w.Real, err)
 	case now.Ino != want.Ino && w.Rel == "":
 		err = cmp.Or(t.Replaced(want), ErrChanged)
-	case now.Ino != want.Ino || now.UID != want.UID && !haveOpenat2():
+	case now.Ino != want.Ino:
 		err = fmt.Errorf("%s %w", text.Printable(w.Real), ErrChanged)
 	case list && !now.Same(want):
 		d.Attr, err = t.complete(&st, fd, ".", w.Real)
@@ -244,6 +225,8 @@ func (d *Dir) Describe(name string, uncached bool) (a manifest.Attr, err error) 
 		}
 	}
 	switch {
+	case d.tree.Source.set.triggerFailed(path, err):
+		return a, Error("stat", path, errUnmounted)
 	case err != nil:
 		return a, err
 	case a.IsDir() && slices.Contains(snapshotDirs, name):
@@ -256,7 +239,7 @@ func (d *Dir) Describe(name string, uncached bool) (a manifest.Attr, err error) 
 
 // Restat returns all that would be recorded now of a file that is no link.
 func (t *Tree) Restat(path string) (manifest.Attr, error) {
-	return t.describe(unix.AT_FDCWD, path, path, true)
+	return t.describePath(path, true)
 }
 
 // ErrReplaced means that the version's root was deleted, or is another directory by now.
@@ -278,21 +261,30 @@ func (t *Tree) Replaced(root *manifest.Attr) error {
 	}
 	// The version's own directory, or one above it, may be where a NAS is mounted.
 	for dir := t.Real; dir != "/"; dir = filepath.Dir(dir) {
-		if isEmptyDir(dir) {
+		if t.Source.set.isEmptyDir(dir) {
 			return fault.Unavailable.Errorf("%s is empty; check that the NAS is mounted", text.Printable(dir))
 		}
-		if _, err := os.Lstat(dir); err == nil {
+		if _, err := t.Source.set.lstat(dir, 0); err == nil {
 			break
 		}
+	}
+	// A NAS that was mounted again during these checks has passed them all.
+	now, err = t.Stat(t.Real)
+	if err == nil && now.Ino == root.Ino {
+		return nil
+	}
+	if fault.Of(err) == fault.Unavailable {
+		return err
 	}
 	return fault.NotFound.Errorf("%s %w", text.Printable(t.Real), ErrReplaced)
 }
 
-func isEmptyDir(dir string) bool {
-	f, err := openFile(dir, os.O_RDONLY|unix.O_DIRECTORY)
+func (s *Set) isEmptyDir(dir string) bool {
+	fd, _, err := s.openDir(dir, os.O_RDONLY)
 	if err != nil {
 		return false
 	}
+	f := os.NewFile(uintptr(fd), dir)
 	defer f.Close()
 	names, _ := f.Readdirnames(1)
 	return len(names) == 0

@@ -1,0 +1,133 @@
+package source
+
+import (
+	"io"
+	"os"
+	"slices"
+	"sync"
+
+	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
+
+	"stagefs/internal/config"
+)
+
+const (
+	mountTablePath = "/proc/self/mountinfo"
+	ownType        = "fuse.stagefs"
+	autofsType     = "autofs"
+)
+
+// mountTable is the process's mounts at one moment. It says what a path lies on without asking
+// that file system, as statfs would: a NAS may hang, and the daemon's own mount must not be asked.
+type mountTable struct {
+	// below has the mounts that lie directly on a mount, by its ID. Those on none that is listed are at noMount.
+	below map[int][]*mountinfo.Info
+	// aliases are the daemon's mounts outside its own directories, such as a bind mount below a source.
+	aliases []*mountinfo.Info
+}
+
+const noMount = -1
+
+// newMountTable takes the stagefs mounts in the directories own for the daemon's. Another daemon's may be a source.
+func newMountTable(mounts []*mountinfo.Info, own []string, earlier mountTable) mountTable {
+	listed, ownDevices := map[int]bool{}, map[[2]int]bool{}
+	var elsewhere []*mountinfo.Info
+	for _, m := range mounts {
+		listed[m.ID] = true
+		if m.FSType != ownType {
+			continue
+		}
+		atHome := withinAny(m.Mountpoint, own)
+		// A sealed version that has been detached is still served where it is bound.
+		wasAlias := slices.ContainsFunc(earlier.aliases, func(alias *mountinfo.Info) bool {
+			return alias.ID == m.ID && alias.Mountpoint == m.Mountpoint && deviceOf(alias) == deviceOf(m)
+		})
+		if atHome || wasAlias {
+			ownDevices[deviceOf(m)] = true
+		}
+		if !atHome {
+			elsewhere = append(elsewhere, m)
+		}
+	}
+	t := mountTable{below: map[int][]*mountinfo.Info{}}
+	t.aliases = slices.DeleteFunc(elsewhere, func(m *mountinfo.Info) bool { return !ownDevices[deviceOf(m)] })
+	for _, m := range mounts {
+		parent := m.Parent
+		if !listed[parent] || parent == m.ID {
+			parent = noMount
+		}
+		t.below[parent] = append(t.below[parent], m)
+	}
+	return t
+}
+
+func deviceOf(m *mountinfo.Info) [2]int { return [2]int{m.Major, m.Minor} }
+
+func withinAny(path string, dirs []string) bool {
+	return slices.ContainsFunc(dirs, func(dir string) bool { return config.Within(path, dir) })
+}
+
+// aliased reports whether a real path leads into one of the aliases.
+func (t mountTable) aliased(path string) bool {
+	return slices.ContainsFunc(t.aliases, func(m *mountinfo.Info) bool { return config.Within(path, m.Mountpoint) })
+}
+
+// onAutofs reports whether a real path, which need not exist, ends on autofs with nothing mounted over it.
+func (t mountTable) onAutofs(path string) bool {
+	top := &mountinfo.Info{ID: noMount}
+	for {
+		// Of two mounts on the way, the nearer to the root hides the other.
+		var next *mountinfo.Info
+		for _, m := range t.below[top.ID] {
+			if config.Within(path, m.Mountpoint) && (next == nil || len(m.Mountpoint) < len(next.Mountpoint)) {
+				next = m
+			}
+		}
+		if next == nil {
+			return top.FSType == autofsType
+		}
+		top = next
+	}
+}
+
+// mountWatch keeps a mountTable current, for one poll at each use.
+type mountWatch struct {
+	mu    sync.Mutex
+	file  *os.File // nil without /proc. Go's poller must not see it, since each change is reported only once
+	fresh bool
+	table mountTable
+}
+
+func newMountWatch() *mountWatch {
+	file, _ := openFile(mountTablePath, unix.O_RDONLY)
+	return &mountWatch{file: file}
+}
+
+// current returns the table. If that cannot be read, the last one stands in until the next call.
+func (w *mountWatch) current(own []string) mountTable {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.file == nil {
+		return w.table
+	}
+	changes, err := unix.Poll([]unix.PollFd{{Fd: int32(w.file.Fd()), Events: unix.POLLPRI}}, 0)
+	if w.fresh && changes == 0 && err == nil {
+		return w.table
+	}
+	w.fresh = false
+	if _, err := w.file.Seek(0, io.SeekStart); err != nil {
+		return w.table
+	}
+	if mounts, err := mountinfo.GetMountsFromReader(w.file, nil); err == nil {
+		w.table, w.fresh = newMountTable(mounts, own, w.table), true
+	}
+	return w.table
+}
+
+// avoided reports whether a real path lies in the daemon's own directories, under any of their names.
+func (s *Set) avoided(path string) bool {
+	return withinAny(path, s.Avoid) || s.mounts.current(s.Avoid).aliased(path)
+}
+
+func (s *Set) onAutofs(path string) bool { return s.mounts.current(s.Avoid).onAutofs(path) }
