@@ -169,6 +169,47 @@ func (e *edit) expect(n *Node, pieces []manifest.Piece, mayHave bool) error {
 	return nil
 }
 
+// Expected is the published pieces of the file with this serial.
+type Expected struct {
+	Serial uint64
+	Pieces []manifest.Piece
+}
+
+// Expect records the checksums and the published places of pieces that are not local, in place of
+// those from an earlier publication. It changes no name or attribute, and passes over stale files.
+func (g *Generation) Expect(files []Expected) error {
+	return g.update(Root, func(e *edit, _ *Node) error {
+		for _, file := range files {
+			if err := e.expectAnew(file); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+func (e *edit) expectAnew(file Expected) error {
+	n, err := e.node(file.Serial)
+	if err != nil || n.Stale {
+		return err
+	}
+	for i, p := range file.Pieces {
+		k := n.pieceKey(int64(i))
+		have, _, err := e.g.piece(k)
+		if err != nil {
+			return err
+		}
+		if have.Local {
+			continue
+		}
+		p.Local, p.Segment, p.Offset = false, 0, 0
+		if err := e.setPiece(k, &p); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // retire marks what a name stood for as stale, and all below it.
 func (e *edit) retire(serial uint64) error {
 	name, err := e.node(serial)

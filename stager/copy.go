@@ -167,7 +167,7 @@ func (c *copier) copyPiece(ctx context.Context, n *cache.Node, i int64, path str
 	if err != nil {
 		return err
 	}
-	if w.known && (w.piece.Zero || w.piece.Pack != 0 && c.pub.imported.Load()) {
+	if w.known && (w.piece.Zero || w.piece.Pack != 0 && c.readsPacks()) {
 		return c.addToSpan(ctx, part{w, slot, path})
 	}
 	last, size := i == manifest.Pieces(n.Size)-1, w.length()

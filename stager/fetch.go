@@ -252,7 +252,7 @@ func (v *Version) Check(ctx context.Context, who source.Identity, n *cache.Node)
 		return err
 	}
 	w, err := v.want(n, 0)
-	if err != nil || v.IsArchive() || w.piece.Pack != 0 && v.pub.imported.Load() {
+	if err != nil || v.IsArchive() || w.piece.Pack != 0 && v.trustsSample() {
 		return err
 	}
 	where, err := v.Where(n.Serial)

@@ -41,7 +41,7 @@ func (v *Version) Believes(dir cache.Node, present bool) bool {
 	case v.Gen.Protected():
 		// A file with nothing local is believed too. That it has changed shows when it is opened.
 		return true
-	case v.running.Load() > 0 || v.pub.imported.Load() && v.pub.packed.Load() || !v.Source.Up():
+	case v.running.Load() > 0 || v.trustsSample() && v.pub.packed.Load() || !v.Source.Up():
 		return true
 	}
 	v.mu.Lock()

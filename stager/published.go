@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -14,7 +13,6 @@ import (
 
 	"stagefs/cache"
 	"stagefs/internal/buffer"
-	"stagefs/internal/fault"
 	"stagefs/internal/manifest"
 	"stagefs/internal/publish"
 	"stagefs/internal/source"
@@ -29,28 +27,18 @@ const (
 
 // published is a version's use of its publication.
 type published struct {
-	imported atomic.Bool            // the index is the publication's, and nothing has spoken against it
-	packed   atomic.Bool            // it has data, so that the source is asked nothing more
-	used     atomic.Pointer[string] // its stamp
-	tried    atomic.Bool            // by a miss
-	compared atomic.Bool            // its directories, with the source, since the present run began
-	standsIn atomic.Bool            // for the walk of the present or last run
+	imported atomic.Bool // the index is the publication's, and nothing has spoken against it
+	packed   atomic.Bool // it has data, so that the source is asked nothing more
+	verified atomic.Bool // every entry was compared with the source, and the packs serve those that are equal
+	used     atomic.Pointer[PublicationUse]
+	tried    atomic.Bool // by a miss
+	compared atomic.Bool // its directories, with the source, since the present run began
+	standsIn atomic.Bool // for the walk of the present or last run
 
 	mu    sync.Mutex
 	found *publish.Publication
 	packs map[uint32]*source.File
 }
-
-// Publication returns the stamp of the publication that some of the index came from, or "".
-func (v *Version) Publication() string {
-	if stamp := v.pub.used.Load(); stamp != nil {
-		return *stamp
-	}
-	return ""
-}
-
-// SetPublication restores what Publication said in an earlier process.
-func (v *Version) SetPublication(stamp string) { v.pub.used.Store(&stamp) }
 
 // Staleness remembers which publication of a version was seen to differ from the source.
 // Probes can miss that, and a later generation would bring back what has been revoked since.
@@ -61,11 +49,22 @@ type Staleness interface {
 
 // outdated notes that the source no longer has all that the index has.
 func (v *Version) outdated() {
-	if stamp := v.Publication(); stamp != "" {
-		v.Staleness.SetStale(stamp)
+	stamp := v.Publication()
+	if stamp == "" {
+		return
+	}
+	v.Staleness.SetStale(stamp)
+	// After a full check each file stands for itself: one that changes gets a new node, with no place in a pack.
+	if !v.pub.verified.Load() {
 		v.distrust(errStalePublication)
 	}
 }
+
+// trustsSample reports whether the publication stands for the source. A reload to a full check ends that at once.
+func (v *Version) trustsSample() bool { return v.pub.imported.Load() && !v.checksFully() }
+
+// readsPacks reports whether a piece that has a place in a pack may be read from there.
+func (v *Version) readsPacks() bool { return v.trustsSample() || v.pub.verified.Load() }
 
 // Release closes the files that the version holds open on the NAS. It opens them again if it needs to.
 func (v *Version) Release() {
@@ -80,14 +79,21 @@ func (v *Version) Release() {
 
 // distrust stops using a publication that turned out to be wrong.
 func (v *Version) distrust(cause error) {
+	if p := v.dropPublication(); p != nil {
+		v.ignore(p.Dir, cause)
+	}
+}
+
+// dropPublication sends all reads to the source, and returns the publication that was in use, if any.
+func (v *Version) dropPublication() *publish.Publication {
 	v.pub.mu.Lock()
 	p := v.pub.found
 	v.pub.found = nil
 	v.pub.mu.Unlock()
 	v.pub.imported.Store(false)
-	if v.Release(); p != nil {
-		v.ignore(p.Dir, cause)
-	}
+	v.pub.verified.Store(false)
+	v.Release()
+	return p
 }
 
 func (v *Version) ignore(dir string, cause error) {
@@ -131,7 +137,7 @@ func (r *run) usePublication(ctx context.Context) bool {
 
 // importBriefly lets the first miss of a version bring in its publication.
 func (v *Version) importBriefly(ctx context.Context, r source.Request) {
-	if v.pub.tried.Load() || v.Source.Settings().Published == "" || !v.Source.Versioned() {
+	if v.pub.tried.Load() || v.Source.Settings().Published == "" || !v.Source.Versioned() || v.checksFully() {
 		return
 	}
 	ctx, cancel := context.WithTimeout(ctx, briefImportWait)
@@ -143,11 +149,15 @@ func (v *Version) importBriefly(ctx context.Context, r source.Request) {
 	v.pub.tried.Store(true)
 }
 
+func (v *Version) publicationDir() string {
+	return publish.Dir(v.Source.Settings().Published, v.Name, v.Source.Versioned())
+}
+
 func (v *Version) importPublication(ctx context.Context, r source.Request, limit int64) {
 	if v.pub.imported.Load() {
 		return
 	}
-	dir := publish.Dir(v.Source.Settings().Published, v.Name, v.Source.Versioned())
+	dir := v.publicationDir()
 	r.Op, r.Count = source.OpOpen, 4
 	p, err := source.Call(ctx, v.Source, r, func() (*publish.Publication, error) { return publish.Find(dir, v.tree, v.Root) })
 	if err == nil && v.Staleness.IsStale(p.Stamp) {
@@ -169,6 +179,7 @@ func (v *Version) importPublication(ctx context.Context, r source.Request, limit
 	}
 	if err == nil {
 		v.SetPublication(p.Stamp)
+		v.pub.verified.Store(false)
 		v.pub.packed.Store(p.Packs > 0)
 		v.pub.mu.Lock()
 		v.pub.found = p
@@ -321,73 +332,4 @@ func (im *importer) flush(ctx context.Context, r source.Request, next uint64) er
 	}
 	delete(im.dirs, serial)
 	return v.Gen.SetDir(dir.Serial, dir.Attr, true)
-}
-
-// readPackRange reads from a published pack, and reports false if the source's own files must be used instead.
-func (v *Version) readPackRange(ctx context.Context, r source.Request, pack uint32, off int64, size int) (*[]byte, bool) {
-	v.pub.mu.Lock()
-	p, f := v.pub.found, v.pub.packs[pack]
-	v.pub.mu.Unlock()
-	if p == nil {
-		return nil, false
-	}
-	var err error
-	if f == nil {
-		f, err = v.openPack(ctx, r, p, pack)
-	}
-	var buf *[]byte
-	if err == nil {
-		buf, err = fileReader{ctx, v, r, f}.readRange(off, size)
-	}
-	if class := fault.Of(err); class == fault.Unavailable {
-		v.Release()
-	} else if err != nil && class != fault.Permission && ctx.Err() == nil && !errors.Is(err, os.ErrClosed) {
-		v.distrust(err)
-	}
-	return buf, err == nil
-}
-
-func (v *Version) openPack(ctx context.Context, r source.Request, p *publish.Publication, pack uint32) (*source.File, error) {
-	r.Op, r.Count = source.OpOpen, 2
-	_, err := v.share(ctx, r, flightKey{uint64(pack), openingPack}, func(ctx context.Context, _ *flight) error {
-		f, err := call(ctx, v, r, func() (*source.File, error) { return p.Pack(pack) })
-		if err != nil {
-			return err
-		}
-		v.pub.mu.Lock()
-		defer v.pub.mu.Unlock()
-		if v.pub.packs == nil {
-			v.pub.packs = map[uint32]*source.File{}
-		}
-		for number, old := range v.pub.packs {
-			if number == pack || len(v.pub.packs) >= maxOpenPacks {
-				delete(v.pub.packs, number)
-				go old.Close()
-			}
-		}
-		v.pub.packs[pack] = f
-		return nil
-	})
-	v.pub.mu.Lock()
-	defer v.pub.mu.Unlock()
-	if f := v.pub.packs[pack]; f != nil || err != nil {
-		return f, err
-	}
-	return nil, os.ErrClosed
-}
-
-const maxOpenPacks = 256
-
-// readPack gets blocks of one piece with one ranged read.
-func (v *Version) readPack(ctx context.Context, r source.Request, w *want, from, to int) (fetched, bool) {
-	buf, ok := v.readPackRange(ctx, r, w.piece.Pack, w.piece.PackOffset+int64(from), to-from)
-	if !ok {
-		return fetched{}, false
-	}
-	data := (*buf)[:to-from]
-	p, ok := w.matches(data, from)
-	if !ok {
-		v.distrust(fmt.Errorf("pack %d is %w near byte %d", w.piece.Pack, manifest.ErrDamaged, w.piece.PackOffset))
-	}
-	return fetched{data, p}, ok
 }

@@ -113,15 +113,22 @@ func (r *run) repair(ctx context.Context) error {
 }
 
 func (r *run) capture(ctx context.Context) (err error) {
-	if r.Plan.Listed {
-		if r.Filter, err = r.withLinkTargets(ctx, r.Filter); err != nil {
-			return err
-		}
-	} else {
-		r.pub.standsIn.Store(!r.IsArchive() && r.usePublication(ctx))
+	indexed := r.Plan.Listed
+	switch {
+	case r.Plan.Listed:
+		r.Filter, err = r.withLinkTargets(ctx, r.Filter)
+	case r.IsArchive():
+	case r.checksFully():
+		indexed, err = r.checkPublication(ctx)
+	default:
+		indexed = r.usePublication(ctx)
+		r.pub.standsIn.Store(indexed)
+	}
+	if err != nil {
+		return err
 	}
 	var dirs []uint64
-	if !r.Plan.Listed && !r.pub.standsIn.Load() {
+	if !indexed {
 		dirs = []uint64{cache.Root}
 	}
 	if r.Filter.All() {
@@ -199,7 +206,7 @@ func (r *run) captureSplit(ctx context.Context, dirs []uint64) error {
 		if err != nil || !grew || round >= maxRounds {
 			return cmp.Or(err, outcome)
 		}
-		if !r.pub.standsIn.Load() {
+		if !r.pub.standsIn.Load() && !r.pub.verified.Load() { // either has indexed the links' targets too
 			dirs = []uint64{cache.Root}
 		}
 	}

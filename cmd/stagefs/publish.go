@@ -1,6 +1,8 @@
 package main
 
 import (
+	"time"
+
 	"github.com/urfave/cli/v2"
 
 	"stagefs/internal/api"
@@ -15,6 +17,8 @@ func publishCommand() *cli.Command {
 		ArgsUsage: "REF",
 		Description: `Run it once, on one node. Other nodes then skip the walk and, with --data, open
 no file of the source. It writes as you, and never into the version itself.
+Nodes compare only a sample of it with the source, unless they have
+published_check = "full", so it warns of a source that can still be written.
 
 Examples:
   stagefs publish imagenet@v3 --data
@@ -51,4 +55,16 @@ func runPublish(c *cli.Context) error {
 			{"digest", pub.Digest},
 		})
 	})
+}
+
+// describePublication says when a publication was written and how it was checked.
+func describePublication(use *api.PublicationUse) string {
+	date := "of " + use.Date.Format(time.RFC3339)
+	switch {
+	case use.Check != api.FullCheck:
+		return date + `, checked by a sample of its paths; published_check = "full" compares every entry`
+	case use.DifferingFiles > 0:
+		return date + ", checked in full; " + units.Plural(use.DifferingFiles, "file") + " differed and came from the source"
+	}
+	return date + ", checked in full"
 }

@@ -108,6 +108,9 @@ func (s staging) send(ctx context.Context, client *api.Client) (api.StatusList, 
 	warn(list.Warnings)
 	for _, v := range list.Versions {
 		warn(v.Warnings)
+		if v.Publication != nil {
+			say("%s comes from the publication %s", title(v.Dataset, v.Version), describePublication(v.Publication))
+		}
 	}
 	if errors.Is(err, context.DeadlineExceeded) && len(last) > 0 {
 		var behind []string

@@ -116,6 +116,9 @@ func versionRows(v api.Status) [][]string {
 	add("local", residency(v))
 	add("digest", v.Digest)
 	add("origin", v.Origin)
+	if v.Publication != nil {
+		add("publication", describePublication(v.Publication))
+	}
 	add("served", v.Served)
 	add("why", why(v))
 	add("tags", tags(v))

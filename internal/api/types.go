@@ -79,9 +79,10 @@ type Status struct {
 	Digest      string            `json:"digest,omitempty"`
 	Fingerprint string            `json:"fingerprint,omitempty"`
 	Latest      bool              `json:"latest,omitempty"`
-	Served      string            `json:"served,omitempty"` // "main" or "sealed"
-	Origin      string            `json:"origin,omitempty"` // "tree", "archive" or "publication"
-	Why         []text.Raw        `json:"why,omitempty"`    // why the version is here
+	Served      string            `json:"served,omitempty"`      // "main" or "sealed"
+	Origin      string            `json:"origin,omitempty"`      // "tree", "archive" or "publication"
+	Publication *PublicationUse   `json:"publication,omitempty"` // if that is the origin
+	Why         []text.Raw        `json:"why,omitempty"`         // why the version is here
 	Pinned      bool              `json:"pinned"`
 	Leases      []Lease           `json:"leases,omitempty"`
 	Unleased    text.Raw          `json:"unleased,omitempty"` // why the user's last lease on it was refused
@@ -90,6 +91,23 @@ type Status struct {
 	Traffic     Traffic           `json:"traffic"`
 	Warnings    []text.Raw        `json:"warnings,omitempty"`
 	Error       *Error            `json:"error,omitempty"` // why the last attempt to stage it failed
+}
+
+// PublicationCheck says how a publication was compared with its source.
+type PublicationCheck string
+
+// The checks, named as the setting published_check names them.
+const (
+	SampleCheck PublicationCheck = "sample"
+	FullCheck   PublicationCheck = "full"
+)
+
+// PublicationUse describes the publication that a version came from.
+type PublicationUse struct {
+	Date  time.Time        `json:"date,omitzero"` // when it was written
+	Check PublicationCheck `json:"check"`
+	// DifferingFiles are those that a full check found new or changed, and left to the source.
+	DifferingFiles int64 `json:"differing_files,omitempty"`
 }
 
 // StatusList is several versions.

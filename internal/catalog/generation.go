@@ -96,7 +96,7 @@ func (c *Catalog) register(data *cache.Generation, rec record, root manifest.Att
 		Name: g.name, Source: g.source, Real: string(rec.Real), Root: root, ExpandNested: rec.Nested,
 		Counters: &g.tally.Counters, Bases: g.bases, Staleness: staleness{g},
 	})
-	g.fetcher.SetPublication(rec.Publication)
+	g.fetcher.SetPublicationUse(rec.publicationUse())
 	g.guard = c.authority.Guard(g.fetcher, g.origin,
 		access.Stored{PerUser: rec.PerUser, Grants: rec.Grants, Verdicts: rec.Verdicts},
 		access.Hooks{Expire: func() { g.view.ExpireGate() }, Changed: func() { g.unsaved.Store(true) }})

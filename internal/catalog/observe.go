@@ -88,6 +88,7 @@ func (o *observer) observeLocal() {
 		Leased:           c.table.Leased(g.id, o.lease),
 		RecentlyCompared: c.since(g.rec.Validated) < c.cfg().RevalidateAfter,
 		Outdated:         g.rec.Outdated,
+		Sampled:          g.fetcher.AwaitsFullCheck(),
 		ReusedName:       !g.source.Versioned() && !g.ownsItsName() && o.target.fingerprint == "",
 		DropsFiles:       o.dropsFilesLocked(),
 		RefreshAdmitted:  c.refreshAdmittedLocked(g),
@@ -95,7 +96,7 @@ func (o *observer) observeLocal() {
 	beingVerified := g.beingVerifiedLocked()
 	c.mu.Unlock()
 	// The publication of a named version stands for the source, so that a thousand nodes need not each walk it.
-	published := g.source.Versioned() && g.fetcher.Publication() != "" && o.freshness == lifecycle.AsStaged
+	published := g.source.Versioned() && g.fetcher.Publication() != "" && !g.source.Settings().FullCheck && o.freshness == lifecycle.AsStaged
 	switch {
 	case g.frozen():
 		o.seen.Content = lifecycle.Frozen
@@ -186,6 +187,7 @@ func (o *observer) compare(ctx context.Context) error {
 	default:
 		o.seen.Comparison = lifecycle.Unchanged
 		if g.frozen() {
+			g.fetcher.PassedFullCheck()
 			g.edit(func(rec *record) { rec.Validated, rec.Outdated = began, false })
 		}
 	}

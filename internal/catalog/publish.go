@@ -14,6 +14,7 @@ import (
 	"stagefs/internal/publish"
 	"stagefs/internal/source"
 	"stagefs/internal/text"
+	"stagefs/stager"
 )
 
 // Publish stages a version as its source has it now, and writes it where other nodes find it.
@@ -56,6 +57,11 @@ func (c *Catalog) Publish(ctx context.Context, caller Caller, req api.PublishReq
 		ch.warnings = append(ch.warnings, fmt.Sprintf("nodes will ignore this publication: %v", written.Distrust))
 	} else if to != configured {
 		ch.warnings = append(ch.warnings, fmt.Sprintf("nodes find it once their source has published = %q", to))
+	}
+	if written.Writable != "" {
+		ch.warnings = append(ch.warnings, fmt.Sprintf("the source can still be written (%s, for one), and nodes that check a sample can miss a later change "+
+			"of content or permissions; publish a snapshot, take write permission away (chmod -R a-w) and publish again, "+
+			`or set published_check = "full" for the source on every node`, text.Printable(written.Writable)))
 	}
 	result.Warnings = raw(ch.warnings)
 	return result, err
@@ -137,6 +143,27 @@ func (g *generation) stageAsNow(ctx context.Context, who source.Identity, justCo
 		return &MismatchError{fmt.Sprintf("%s has changed since it was staged; run `stagefs stage --refresh %s` first", text.Printable(g.origin), g)}
 	}
 	return cause(ctx, err)
+}
+
+// publicationStatus describes the publication that the generation came from, or is nil.
+func (g *generation) publicationStatus() *api.PublicationUse {
+	use := g.fetcher.PublicationUse()
+	if use.Stamp == "" {
+		return nil
+	}
+	status := &api.PublicationUse{Date: publish.Date(use.Stamp), Check: api.SampleCheck, DifferingFiles: use.DifferingFiles}
+	if use.FullyChecked {
+		status.Check = api.FullCheck
+	}
+	return status
+}
+
+func (rec *record) publicationUse() stager.PublicationUse {
+	return stager.PublicationUse{Stamp: rec.Publication, FullyChecked: rec.PublicationChecked, DifferingFiles: rec.PublicationDiffers}
+}
+
+func (rec *record) setPublicationUse(use stager.PublicationUse) {
+	rec.Publication, rec.PublicationChecked, rec.PublicationDiffers = use.Stamp, use.FullyChecked, use.DifferingFiles
 }
 
 // staleness implements stager.Staleness with a note for each version.

@@ -44,7 +44,9 @@ type record struct {
 	LookedAt bool `json:"looked_at,omitempty"` // an archive that was unpacked to be listed, and never read
 	Outdated bool `json:"outdated,omitempty"`  // it was frozen while a lease kept changes at the source out
 
-	Publication string `json:"publication,omitempty"` // the stamp of the one that it came from
+	Publication        string `json:"publication,omitempty"`         // the stamp of the one that it came from
+	PublicationChecked bool   `json:"publication_checked,omitempty"` // in full, and not by a sample
+	PublicationDiffers int64  `json:"publication_differs,omitempty"` // in so many files
 
 	Validated time.Time `json:"validated,omitzero"` // zero until it has been ready
 	Scrubbed  time.Time `json:"scrubbed,omitzero"`
@@ -103,7 +105,8 @@ func (g *generation) write() error {
 	g.unsaved.Store(false)
 	stored, warnings := g.guard.Stored(), g.fetcher.Warnings()
 	g.c.mu.Lock()
-	g.rec.LastUsed, g.rec.Publication = g.LastUsed(), g.fetcher.Publication()
+	g.rec.LastUsed = g.LastUsed()
+	g.rec.setPublicationUse(g.fetcher.PublicationUse())
 	g.rec.PerUser, g.rec.Grants, g.rec.Verdicts = stored.PerUser, stored.Grants, stored.Verdicts
 	if len(warnings) > 0 {
 		g.rec.Warnings = raw(warnings)
@@ -129,7 +132,7 @@ func (g *generation) saveIfChanged(slack time.Duration) {
 		return
 	}
 	rec := g.record()
-	if g.unsaved.Load() || g.LastUsed().Sub(rec.LastUsed) > slack || rec.Publication != g.fetcher.Publication() {
+	if g.unsaved.Load() || g.LastUsed().Sub(rec.LastUsed) > slack || rec.publicationUse() != g.fetcher.PublicationUse() {
 		_ = g.save() // the next sweep tries again
 	}
 }

@@ -55,7 +55,7 @@ func (g *generation) status(who source.Identity, detail detail) api.Status {
 	c, totals, warnings := g.c, g.data.Totals(), raw(g.fetcher.Warnings())
 	s := api.Status{
 		Dataset: text.Raw(g.name.Dataset), Version: text.Raw(g.name.Version), Path: text.Raw(c.layout.pathOf(g.name)),
-		Source: text.Raw(g.origin), Served: string(g.view.Mode()), Origin: g.originKind(),
+		Source: text.Raw(g.origin), Served: string(g.view.Mode()), Origin: g.originKind(), Publication: g.publicationStatus(),
 		Files: totals.Files, Bytes: totals.Bytes, LocalFiles: totals.LocalFiles, LocalBytes: totals.LocalBytes, Listed: g.fetcher.Listed(),
 		LastUsed: g.LastUsed(), Traffic: g.tally.traffic(),
 	}

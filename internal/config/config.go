@@ -62,6 +62,7 @@ type Source struct {
 	Path         string // path: absolute and clean
 	Name         string // name: the path; its label in metrics
 	Published    string // published
+	FullCheck    bool   // published_check = "full" (default "sample"): compare every entry of a publication with the source
 	TrustMtime   bool   // trust_mtime: equal size and mtime prove a file unchanged
 	ServerACL    bool   // access = "server" (default "auto"): only the server can judge each file
 	ExpandNested bool   // expand_nested: tars inside an archive become directories

@@ -22,7 +22,7 @@ var full = Config{
 	ScrubAfter: 7 * 24 * time.Hour, PollInterval: 10 * time.Minute, SettleTime: 30 * time.Second, HotFiles: 50, HotBytes: 500 << 20,
 	Sources: []Source{NewSource("/nas/datasets/{dataset}/v{version}.d"), {
 		Path: "/nas/vision/.snapshot/{version}/{dataset}", Name: "vision", Published: "/nas/vision/published",
-		TrustMtime: true, ServerACL: true, ExpandNested: true, MaxExpansion: 20, Bandwidth: 125e6, Requests: 500,
+		FullCheck: true, TrustMtime: true, ServerACL: true, ExpandNested: true, MaxExpansion: 20, Bandwidth: 125e6, Requests: 500,
 	}},
 	Roots: []Source{NewSource("/nas/données"), NewSource("/nas/home")},
 	Rules: []Rule{{Dataset: "imagenet", Newest: 1}, {Dataset: "coco", Versions: []string{"2017", "2014"}, User: "1000"}},

@@ -131,9 +131,13 @@ func push[T any](list *[]T, v T) *T {
 
 func (s *Source) table(clean func(string) (string, error)) table {
 	return table{
-		"path":        into(&s.Path, clean),
-		"name":        into(&s.Name, word),
-		"published":   into(&s.Published, optionalPath),
+		"path":      into(&s.Path, clean),
+		"name":      into(&s.Name, word),
+		"published": into(&s.Published, optionalPath),
+		"published_check": into(&s.FullCheck, func(v string) (bool, error) {
+			v, err := oneOf("sample", "full")(v)
+			return v == "full", err
+		}),
 		"trust_mtime": into(&s.TrustMtime, parseBool),
 		"access": into(&s.ServerACL, func(v string) (bool, error) {
 			v, err := oneOf("auto", "server")(v)

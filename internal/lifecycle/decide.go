@@ -137,6 +137,8 @@ type Observation struct {
 	RecentlyCompared bool
 	// Outdated says that it was frozen under a lease which kept changes at the source out of it.
 	Outdated bool
+	// Sampled content came from a publication that was checked by a sample, and its source now asks for a full check.
+	Sampled bool
 	// ReusedName says that it only keeps the path of an evicted generation working.
 	ReusedName bool
 	// RefreshAdmitted says that versions have been evicted for a refresh of it, which a new lease would make fail.
@@ -235,7 +237,7 @@ func keep(seen Observation, warning Reason) Decision {
 func withoutSource(in Intent, seen Observation) Decision {
 	refusal := Decision{Action: Refuse, Reason: SourceFailed}
 	unconfirmed := in.Expects == Fingerprint && seen.Match != Matches
-	seen.Outdated = false // a ready version is served without the NAS, and can be healed later
+	seen.Outdated, seen.Sampled = false, false // a ready version is served without the NAS, and can be healed later
 	dependsOnSource := seen.Content != Frozen || needsComparison(in, seen)
 	switch {
 	case seen.Content == Absent || in.Freshness == Fresh || unconfirmed:
@@ -284,7 +286,7 @@ func needsComparison(in Intent, seen Observation) bool {
 	due := in.Reference == Present && !seen.RecentlyCompared
 	switch {
 	case seen.Content == Frozen:
-		canHeal := seen.Outdated && (!leased || in.Reference == Present)
+		canHeal := (seen.Outdated || seen.Sampled) && (!leased || in.Reference == Present)
 		return in.Freshness != AsStaged || seeksListing || due || canHeal
 	case seen.Content == Verified:
 		// The run in progress may have passed a directory long ago.

@@ -3,8 +3,8 @@
 //
 // A node believes a publication about as much as it would believe the source:
 // it must be writable only by someone who can write the source. Whether it is
-// still current is judged from a bounded sample, so a change to a file that was
-// not sampled goes unnoticed until a refresh.
+// still current is judged by default from a bounded sample, so a change to a file
+// that was not sampled goes unnoticed until a refresh. The stager has the full check.
 package publish
 
 import (
@@ -14,6 +14,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"strconv"
+	"time"
 
 	"stagefs/internal/fault"
 	"stagefs/internal/manifest"
@@ -78,6 +79,17 @@ type Publication struct {
 	Stamp string
 	tree  *source.Tree
 	root  manifest.Attr
+}
+
+// Date returns when the publication with this stamp was written: the modification
+// time of its head, which is written last. It is zero for a malformed stamp.
+func Date(stamp string) time.Time {
+	var ino uint64
+	var sec int64
+	if _, err := fmt.Sscanf(stamp, "%d@%d.", &ino, &sec); err != nil {
+		return time.Time{}
+	}
+	return time.Unix(sec, 0).UTC()
 }
 
 // ErrNone means that there is no publication, or none that this user may read.

@@ -29,6 +29,8 @@ type Result struct {
 	Mode  fs.FileMode
 	// Distrust, if set, is why nodes will ignore the publication.
 	Distrust error
+	// Writable, if set, is a path of the source that can still be written.
+	Writable string
 }
 
 // audience is the widest class of users who may read every part of a version.
@@ -56,6 +58,7 @@ type writer struct {
 	gen      *cache.Generation
 	dir      string
 	audience audience
+	writable writable
 	head     Head
 
 	pack    *os.File
@@ -93,7 +96,7 @@ func Write(ctx context.Context, who source.Identity, gen *cache.Generation, tree
 		if err != nil {
 			return writeError(err)
 		}
-		r.Packs = w.head.Packs
+		r.Packs, r.Writable = w.head.Packs, w.writable.first(tree.Real)
 		_, r.Distrust = Find(dir, tree, root.Attr)
 		return nil
 	})
@@ -180,6 +183,7 @@ func (w *writer) fill(data bool) error {
 			w.audience.narrow(&entry.Attr, unix.R_OK)
 		}
 		probes.offer(path, entry)
+		w.writable.offer(path, &entry.Attr)
 		return errors.Join(w.place(&e.Node, entry, data), out.Add(path, entry))
 	})
 	if err != nil {
