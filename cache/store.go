@@ -42,6 +42,7 @@ type Options struct {
 	Capacity, MinFree config.Space
 	Log               *slog.Logger
 	// LockWait is how long to wait for another process to let go of the directory.
+	// With half a second or more, it is taken from one that is stuck while exiting.
 	LockWait time.Duration
 	// Commits counts the index's commits in memory that outlives the process for as
 	// long as the kernel knows node IDs. An index that is behind it has lost
@@ -62,7 +63,8 @@ type Store struct {
 	space space
 	disk  *disk
 
-	numbers numbers
+	numbers    numbers
+	superseded bool
 
 	mu   sync.Mutex
 	gens map[uint32]*Generation
@@ -118,7 +120,12 @@ func (s *Store) claim(wait time.Duration) (err error) {
 	if err := os.Mkdir(s.dir, 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
 		return refuse(err)
 	}
-	if s.lock, err = os.OpenFile(s.path("lock"), os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600); err != nil {
+	err = s.takeLock(wait)
+	if foreign, ok := errors.AsType[foreignLockError](err); ok {
+		return fault.Permission.Errorf("the cache directory %s %w; choose another", name, foreign)
+	} else if errors.Is(err, errLocked) {
+		return fault.NoSpace.Errorf("the cache directory %s is in use by another stagefs; stop it, or choose another directory", name)
+	} else if err != nil {
 		return refuse(err)
 	}
 	defer func() {
@@ -126,15 +133,6 @@ func (s *Store) claim(wait time.Duration) (err error) {
 			_ = s.lock.Close()
 		}
 	}()
-	var st unix.Stat_t
-	if unix.Fstat(int(s.lock.Fd()), &st) == nil && int(st.Uid) != os.Geteuid() {
-		return fault.Permission.Errorf("the cache directory %s belongs to user %d; choose another", name, st.Uid)
-	}
-	for deadline := time.Now().Add(wait); unix.Flock(int(s.lock.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil; time.Sleep(2 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			return fault.NoSpace.Errorf("the cache directory %s is in use by another stagefs; stop it, or choose another directory", name)
-		}
-	}
 	stamp, err := os.ReadFile(s.path("format"))
 	if errors.Is(err, fs.ErrNotExist) {
 		stamp, err = s.initialize()
@@ -168,7 +166,7 @@ func (s *Store) initialize() ([]byte, error) {
 		if slices.Contains(ours, e.Name()) {
 			return nil, fmt.Errorf("it holds %q but is no cache; choose an empty directory", e.Name())
 		}
-		foreign = foreign || e.Name() != "lock" && e.Name() != "lost+found"
+		foreign = foreign || e.Name() != lockName && e.Name() != nextLockName && e.Name() != "lost+found"
 	}
 	if !foreign {
 		if err := os.Chmod(s.dir, 0o700); err != nil {

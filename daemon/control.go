@@ -6,18 +6,22 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
+	"math"
 	"net"
 	"net/http"
 	"os"
 	"path/filepath"
 	"sync"
+	"syscall"
 	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
 	"stagefs/internal/catalog"
+	"stagefs/internal/dying"
 	"stagefs/internal/fault"
+	"stagefs/internal/keeper"
 	"stagefs/internal/source"
 	"stagefs/internal/text"
 )
@@ -40,6 +44,7 @@ func (d *daemon) listenControl() (*control, error) {
 	c := &control{d: d, admission: newAdmission()}
 	path, k := d.cfg().Socket, d.opt.Keeper
 	if fd, ok := k.Take(controlName); ok {
+		_ = unix.Listen(fd, math.MaxInt32) // for listenerIsDying; the kernel limits the backlog
 		f := os.NewFile(uintptr(fd), controlName)
 		listener, _ := net.FileListener(f)
 		_ = f.Close()
@@ -55,17 +60,20 @@ func (d *daemon) listenControl() (*control, error) {
 	if c.UnixListener, err = listenUnix(path, d.shared); err != nil {
 		return nil, err
 	}
-	raw, err := c.SyscallConn()
-	if err == nil {
-		if closed := raw.Control(func(fd uintptr) { err = k.Store(controlName, int(fd)) }); closed != nil {
-			err = closed
-		}
-	}
-	if err != nil {
+	if err := storeSocket(k, controlName, c.UnixListener); err != nil {
 		c.close()
 		return nil, err
 	}
 	return c, nil
+}
+
+func storeSocket(k *keeper.Client, name string, socket syscall.Conn) error {
+	raw, err := socket.SyscallConn()
+	if err != nil {
+		return err
+	}
+	closed := raw.Control(func(fd uintptr) { err = k.Store(name, int(fd)) })
+	return errors.Join(closed, err)
 }
 
 func listenUnix(path string, shared bool) (*net.UnixListener, error) {
@@ -74,8 +82,11 @@ func listenUnix(path string, shared bool) (*net.UnixListener, error) {
 		return nil, fault.Usage.Errorf("%s exists and is no socket; choose another path for the socket", name)
 	} else if err == nil {
 		if conn, err := net.DialTimeout("unix", path, time.Second); err == nil {
+			abandoned := listenerIsDying(conn)
 			_ = conn.Close()
-			return nil, fault.NoSpace.Errorf("another daemon listens on %s; stop it, or choose another socket", name)
+			if !abandoned {
+				return nil, fault.NoSpace.Errorf("another daemon listens on %s; stop it, or choose another socket", name)
+			}
 		}
 		_ = os.Remove(path)
 	}
@@ -98,6 +109,16 @@ func listenUnix(path string, shared bool) (*net.UnixListener, error) {
 		return nil, errors.Join(err, l.Close())
 	}
 	return l, nil
+}
+
+// listenerIsDying reports whether the process that last called listen keeps the socket only because it is stuck.
+func listenerIsDying(conn net.Conn) bool {
+	unixConn, ok := conn.(*net.UnixConn)
+	if !ok {
+		return false
+	}
+	listener, err := callerOf(unixConn)
+	return err == nil && dying.Process(listener.PID)
 }
 
 // peer is a connection, with who is at its other end.

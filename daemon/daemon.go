@@ -35,6 +35,8 @@ const (
 	// if the kernel will send the rest again, and else for as long as readers can bear.
 	drainWithResend = 200 * time.Millisecond
 	drainWithout    = 20 * time.Second
+	// stopLimit bounds the wait for work that has been cancelled, which a hung source can hold for good.
+	stopLimit = 5 * time.Second
 
 	memoryTarget = 400 << 20
 )
@@ -125,6 +127,12 @@ func (d *daemon) start(ctx context.Context) (takenOver bool, err error) {
 	})
 	if err != nil {
 		return false, err
+	}
+	if d.store.Superseded() && !takenOver {
+		// The stuck process keeps its mount's connection open, so that does not answer.
+		if err := fusefs.ClearDead(cfg.Mount, true); err != nil {
+			return false, err
+		}
 	}
 	d.sources = source.NewSet()
 	d.sources.Avoid, d.sources.Shared, d.sources.Observe = []string{cfg.Mount, cfg.CacheDir}, d.shared, d.metrics.observeSource
@@ -228,16 +236,35 @@ func (d *daemon) close() {
 	if d.web != nil {
 		d.web.close()
 	}
-	if d.catalog != nil {
-		d.catalog.Close()
-	}
-	if d.stager != nil {
-		d.stager.Close()
+	if !d.stopWork() {
+		// The cache stays open and locked under the work, and the exit is then as safe as a kill.
+		d.log.Warn("some work still waits for a source; exiting without it")
+		return
 	}
 	if d.store != nil {
 		if err := d.store.Close(); err != nil {
 			d.log.Error("closing the cache", "error", err)
 		}
+	}
+}
+
+// stopWork reports whether the catalog and the stager have ended within stopLimit.
+func (d *daemon) stopWork() bool {
+	stopped := make(chan struct{})
+	go func() {
+		defer close(stopped)
+		if d.catalog != nil {
+			d.catalog.Close()
+		}
+		if d.stager != nil {
+			d.stager.Close()
+		}
+	}()
+	select {
+	case <-stopped:
+		return true
+	case <-time.After(stopLimit):
+		return false
 	}
 }
 

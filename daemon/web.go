@@ -3,7 +3,6 @@ package daemon
 import (
 	"errors"
 	"fmt"
-	"net"
 	"net/http"
 	"sync"
 	"time"
@@ -11,9 +10,6 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	dto "github.com/prometheus/client_model/go"
-	"golang.org/x/net/netutil"
-
-	"stagefs/internal/fault"
 )
 
 const (
@@ -105,54 +101,4 @@ func (d *daemon) webRoutes() *http.ServeMux {
 		return nil
 	}))
 	return mux
-}
-
-// web is the TCP listener for metrics and health checks, if there is one.
-type web struct {
-	listener net.Listener
-	server   *http.Server
-	served   sync.WaitGroup
-}
-
-func (d *daemon) listenWeb(takenOver bool) (*web, error) {
-	address := d.cfg().MetricsAddr
-	if address == "" {
-		return &web{}, nil
-	}
-	listener, err := net.Listen("tcp", address)
-	// The last process may take a moment to let go of the port.
-	for tries := 0; err != nil && takenOver && tries < 50; tries++ {
-		time.Sleep(10 * time.Millisecond)
-		listener, err = net.Listen("tcp", address)
-	}
-	if err != nil && takenOver {
-		d.log.Error("cannot serve metrics; the mount goes on without them", "error", err)
-		return &web{}, nil
-	} else if err != nil {
-		return nil, fault.Usage.Errorf("cannot serve metrics: %w; choose another metrics address", err)
-	}
-	w := &web{listener: netutil.LimitListener(listener, 256), server: newHTTPServer(d.webRoutes(), d.log)}
-	w.server.WriteTimeout = ioLimit
-	return w, nil
-}
-
-func (w *web) address() string {
-	if w.listener == nil {
-		return ""
-	}
-	return w.listener.Addr().String()
-}
-
-func (w *web) start() {
-	if w.listener != nil {
-		w.served.Go(func() { _ = w.server.Serve(w.listener) }) // it ends with close
-	}
-}
-
-func (w *web) close() {
-	if w.listener != nil {
-		_ = w.server.Close()
-		_ = w.listener.Close()
-		w.served.Wait()
-	}
 }

@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"io/fs"
+	"log/slog"
 	"os"
 
 	"github.com/urfave/cli/v2"
@@ -129,6 +130,9 @@ func checkConfig(c *cli.Context) error {
 }
 
 func runDaemon(c *cli.Context, k *keeper.Client) error {
+	if k.WantsRelay() {
+		return exitStatus(k.Relay(slog.New(slog.NewTextHandler(os.Stderr, nil))))
+	}
 	file := settings{c: c, keeper: k}
 	cfg, refused, err := file.start()
 	if err != nil {

@@ -12,6 +12,10 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/prometheus/procfs"
+
+	"stagefs/internal/dying"
 )
 
 const runningBinary = "/proc/self/exe"
@@ -70,12 +74,14 @@ func startChild(path, notify string, watchdog time.Duration, held fdSet) (*child
 		name, _, _ := strings.Cut(entry, "=")
 		return slices.Contains(protocolVars, name)
 	})
+	if watchdog > 0 {
+		env = append(env, fmt.Sprintf("WATCHDOG_USEC=%d", watchdog.Microseconds()))
+	}
 	names := slices.Sorted(maps.Keys(held))
 	attr := &syscall.ProcAttr{
 		Env: append(env,
 			"NOTIFY_SOCKET="+notify,
 			fmt.Sprintf("%s=%d", supervisorVar, os.Getpid()),
-			fmt.Sprintf("WATCHDOG_USEC=%d", watchdog.Microseconds()),
 			fmt.Sprintf("LISTEN_FDS=%d", len(names)),
 			"LISTEN_FDNAMES="+strings.Join(names, ":")),
 		Files: []uintptr{0, 1, 2},
@@ -115,25 +121,13 @@ func (c *child) reap() {
 func (c *child) signal(s os.Signal) { _ = c.process.Signal(s) }
 
 // dying reports whether the child will run no more code. Wait does not tell as
-// long as one of its threads is stuck in the kernel. It reads the status file
-// itself, since procfs leaves out the pending signals.
+// long as one of its threads is stuck in the kernel.
 func (c *child) dying() bool {
-	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", c.process.Pid))
+	process, err := procfs.NewProc(c.process.Pid)
 	if err != nil {
 		return false
 	}
-	doomed, ours := false, false
-	for line := range strings.Lines(string(status)) {
-		key, value, _ := strings.Cut(line, ":")
-		switch value = strings.TrimSpace(value); key {
-		case "PPid": // /proc may belong to another pid namespace
-			ours = value == strconv.Itoa(os.Getpid())
-		case "State":
-			doomed = doomed || strings.HasPrefix(value, "Z")
-		case "SigPnd", "ShdPnd":
-			pending, err := strconv.ParseUint(value, 16, 64)
-			doomed = doomed || err == nil && pending&(1<<(syscall.SIGKILL-1)) != 0
-		}
-	}
-	return doomed && ours
+	stat, err := process.Stat()
+	ours := err == nil && stat.PPID == os.Getpid() // /proc may belong to another pid namespace
+	return ours && dying.Process(c.process.Pid)
 }

@@ -32,6 +32,7 @@ type Client struct {
 	address  string // empty if inert
 	socket   int    // not connected, so that it outlasts `systemctl daemon-reexec`
 	watchdog time.Duration
+	relay    bool // see WantsRelay
 
 	mu        sync.Mutex // guards the sets, and orders the messages that change them
 	inherited fdSet      // from the predecessor, and not yet taken

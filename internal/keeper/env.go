@@ -24,7 +24,7 @@ const firstFD = 3
 // protocolVars are addressed to one process and must not reach its children.
 var protocolVars = []string{
 	"NOTIFY_SOCKET", "LISTEN_PID", "LISTEN_PIDFDID", "LISTEN_FDS", "LISTEN_FDNAMES", "FDSTORE",
-	"WATCHDOG_PID", "WATCHDOG_USEC", "SYSTEMD_EXEC_PID", supervisorVar,
+	"WATCHDOG_PID", "WATCHDOG_USEC", "SYSTEMD_EXEC_PID", supervisorVar, relayVar,
 }
 
 // FromEnv connects to the manager that started this process, and returns an
@@ -50,6 +50,7 @@ func FromEnv() (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
+	c.relay = os.Getenv(relayVar) == "1"
 	if supervised || os.Getenv("LISTEN_PID") == strconv.Itoa(self.pid) {
 		if err := c.inherit(os.Getenv("LISTEN_FDS"), os.Getenv("LISTEN_FDNAMES")); err != nil {
 			return nil, err
