@@ -24,6 +24,8 @@ contents:
   - {src: "systemd/*.service", dst: /lib/systemd/system/, packager: deb}
   - {src: "systemd/*.service", dst: /usr/lib/systemd/system/, packager: rpm}
   - {src: "deploy/slurm/*", dst: /usr/lib/stagefs/slurm/, file_info: {mode: 0755}}
+  - {src: deploy/package/prune-updatedb, dst: /usr/lib/stagefs/prune-updatedb, file_info: {mode: 0755}}
+  - {src: deploy/selinux/stagefs.cil, dst: /usr/share/selinux/packages/stagefs.cil}
   - {src: deploy/dashboard/stagefs.json, dst: /usr/share/stagefs/grafana/stagefs.json}
   - {src: deploy/prometheus/alerts.yml, dst: /usr/share/stagefs/prometheus/alerts.yml}
   - {src: "docs/*.md", dst: /usr/share/doc/stagefs/}
