@@ -62,6 +62,13 @@ func mountDirectly(device int, path string, shared bool) error {
 // mount returns the descriptor of a new connection. Without the privilege it asks fusermount3.
 func mount(path string, shared bool) (int, error) {
 	device, err := openDevice()
+	if errors.Is(err, os.ErrPermission) {
+		// Some releases of fusermount open the device as root. Where that fails too, the device is the cause.
+		if device, helperErr := mountByFusermount(path, shared); helperErr == nil {
+			return device, nil
+		}
+		return -1, fmt.Errorf("cannot mount %s: %w", text.Printable(path), err)
+	}
 	if err == nil {
 		if err = mountDirectly(device, path, shared); err == nil {
 			return device, nil
