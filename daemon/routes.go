@@ -159,6 +159,7 @@ func (d *daemon) info() api.Info {
 		s := src.Settings()
 		info.Sources = append(info.Sources, api.SourceInfo{
 			Name: text.Raw(s.Name), Path: text.Raw(s.Path), Published: text.Raw(s.Published), Up: src.Up(), Limits: limitsOf(src.Limits()),
+			ServerAccess: s.ServerACL, FullCheck: s.FullCheck,
 		})
 	}
 	if err := d.health.check(d.store.Check, healthAge); err != nil {

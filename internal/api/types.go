@@ -316,6 +316,9 @@ type SourceInfo struct {
 	Published text.Raw `json:"published,omitempty"`
 	Up        bool     `json:"up"`
 	Limits    Limits   `json:"limits"`
+
+	ServerAccess bool `json:"server_access,omitempty"` // access = "server"
+	FullCheck    bool `json:"full_check,omitempty"`    // published_check = "full"
 }
 
 // PublishRequest writes a version's manifest, and perhaps its data, for other nodes.

@@ -10,7 +10,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 	"slices"
 	"time"
 
@@ -29,6 +28,13 @@ const (
 	OK   Level = "ok"
 	Warn Level = "warn"
 	Fail Level = "fail"
+)
+
+// These replace the daemon and keep its mounts on every systemd. No fix names
+// `systemctl restart`, which unmounts before systemd 244.
+const (
+	handOverCommand = "systemctl kill --kill-who=main -s USR2 stagefs"
+	killCommand     = "systemctl kill --kill-who=main -s KILL stagefs" // for a daemon that hangs
 )
 
 // Finding is the outcome of one check. All but OK have a Fix.
@@ -72,10 +78,10 @@ func Examine(ctx context.Context, n Node) []Finding {
 		info = &answer
 	}
 	checks := []check{
-		{func() []Finding { return kernelFindings(n.Probe(), info) }, Finding{Check: "fuse", Fix: "look for stuck FUSE mounts, and at dmesg"}},
+		{func() []Finding { return kernelFindings(n.Probe(), readFUSESetup(), info) }, Finding{Check: "fuse", Fix: "look for stuck FUSE mounts, and at dmesg"}},
 		{run: func() []Finding { return slices.Concat(n.configFindings(), n.daemonFindings(info, err)) }},
 	}
-	return gather(append(checks, n.placeChecks(info)...), n.Patience)
+	return gather(slices.Concat(checks, n.placeChecks(info), n.hostChecks(ctx, info)), n.Patience)
 }
 
 func gather(checks []check, patience time.Duration) []Finding {
@@ -98,7 +104,7 @@ func gather(checks []check, patience time.Duration) []Finding {
 	return findings
 }
 
-func kernelFindings(k Kernel, info *api.Info) []Finding {
+func kernelFindings(k Kernel, setup fuseSetup, info *api.Info) []Finding {
 	if info != nil { // the daemon may have privileges that this user lacks
 		k.FUSE = nil
 		if info.Engine == "uring" {
@@ -117,18 +123,18 @@ func kernelFindings(k Kernel, info *api.Info) []Finding {
 		}
 		return Finding{name, level, fmt.Sprintf("%v; %s", err, without), fix}
 	}
-	fuseFix := "install fuse3 and run `modprobe fuse`; in a container, pass --device /dev/fuse --cap-add SYS_ADMIN"
-	if errors.Is(k.FUSE, fs.ErrPermission) && os.Geteuid() != 0 {
-		fuseFix = "ask an operator to give /dev/fuse the mode 0666, and fusermount3 its setuid bit"
-	}
-	return []Finding{
-		feature("fuse", k.FUSE, Fail, "nothing can be mounted", fuseFix),
+	findings := []Finding{
+		feature("fuse", k.FUSE, Fail, "nothing can be mounted", setup.fix()),
 		feature("io_uring", k.Uring, Warn, "staging uses the thread engine",
 			"none is needed; to have it, run `sysctl kernel.io_uring_disabled=0`, or allow io_uring in the container's seccomp profile"),
 		feature("passthrough", k.Passthrough, Warn, "large files are read through the daemon, which is slower",
 			"run the daemon as root on Linux 6.9 or later, built with CONFIG_FUSE_PASSTHROUGH"),
 		feature("resend", k.Resend, Warn, "a read in flight fails if the daemon crashes", "use Linux 6.9 or later"),
 	}
+	if k.FUSE != nil { // the kernel offers these two at a mount, so nothing is known of them
+		return slices.DeleteFunc(findings, func(f Finding) bool { return f.Check == "passthrough" || f.Check == "resend" })
+	}
+	return findings
 }
 
 func (n Node) configFindings() []Finding {
@@ -152,7 +158,7 @@ func (n Node) daemonFindings(info *api.Info, err error) []Finding {
 	case class == fault.Unreachable:
 		return []Finding{{"daemon", Warn, "none answers at " + at, "`stagefs mount` and `stagefs run` need none; to share a cache, start `stagefs daemon`"}}
 	case class == fault.Timeout:
-		return []Finding{{"daemon", Fail, "it does not answer at " + at, "run `systemctl restart stagefs`, which keeps the mount; " + logs}}
+		return []Finding{{"daemon", Fail, "it does not answer at " + at, "run `" + killCommand + "`, and a new process takes over the mount; " + logs}}
 	case err != nil:
 		return []Finding{{"daemon", Fail, err.Error(), "run this as the daemon's user, or name another socket with --socket"}}
 	}
@@ -160,7 +166,7 @@ func (n Node) daemonFindings(info *api.Info, err error) []Finding {
 		info.Version, at, info.PID, info.Engine, units.Size(info.UsedBytes), units.Size(info.CapacityBytes))}}
 	if info.Version != n.Version {
 		findings = append(findings, Finding{"daemon", Warn, fmt.Sprintf("it runs %s, and this program is %s", info.Version, n.Version),
-			"run `systemctl restart stagefs`, which does not disturb jobs"})
+			"run `" + handOverCommand + "`, which does not disturb jobs"})
 	}
 	for _, problem := range info.Problems {
 		findings = append(findings, Finding{"cache", Fail, string(problem), "free space on the cache disk, or look for its errors in dmesg; " + logs})

@@ -20,6 +20,9 @@ import (
 func expect(t *testing.T, findings []Finding, wanted ...string) {
 	t.Helper()
 	for _, f := range findings {
+		if strings.Contains(f.Fix, "systemctl restart") {
+			t.Errorf("a fix that unmounts on an old systemd: %+v", f)
+		}
 		if (f.Level == OK) != (f.Fix == "") {
 			t.Errorf("a finding needs a fix exactly when it is not ok: %+v", f)
 		}
@@ -42,7 +45,7 @@ func TestASickDaemon(t *testing.T) {
 	}
 	d := apitest.New(t)
 	apitest.Answer(d, api.RouteInfo, api.Info{
-		Version: "1", Mount: text.Raw(dir), CacheDir: text.Raw(dir), Passthrough: true, Problems: []text.Raw{"the disk is full"},
+		Version: "1", Mount: text.Raw(t.TempDir()), CacheDir: text.Raw(dir), Passthrough: true, Problems: []text.Raw{"the disk is full"},
 		Sources: []api.SourceInfo{
 			{Path: text.Raw(dir + "/x-{dataset}"), Up: true}, {Path: text.Raw(dir)},
 			{Path: text.Raw(empty + "/{dataset}"), Up: true}, {Path: text.Raw(dir + "/gone/{dataset}")},

@@ -3,15 +3,12 @@ package doctor
 import (
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
-	"os"
 	"path/filepath"
 	"slices"
 	"syscall"
 
 	"stagefs/internal/api"
-	"stagefs/internal/config"
 	"stagefs/internal/scratch"
 	"stagefs/internal/text"
 	"stagefs/internal/units"
@@ -32,21 +29,17 @@ func (n Node) placeChecks(info *api.Info) []check {
 	cache := func(dir string) {
 		add("cache", dir, "look for the disk's errors in dmesg", func() Finding { return cacheFinding(dir) })
 	}
-	source := func(template string, up bool) {
-		dir := config.TemplateDir(template)
-		add("source", dir, nasFix, func() Finding { return sourceFinding(dir, up) })
-	}
 	switch {
 	case info != nil:
-		add("mount", string(info.Mount), "run `systemctl restart stagefs`", func() Finding { return mountFinding(string(info.Mount)) })
+		add("mount", string(info.Mount), "run `"+killCommand+"`", func() Finding { return mountFinding(string(info.Mount)) })
 		cache(string(info.CacheDir))
 		for _, s := range info.Sources {
-			source(string(s.Path), s.Up)
+			checks = append(checks, runningSource(s).check(string(info.Mount), n.Patience))
 		}
 	case n.Config != nil:
 		cache(n.Config.CacheDir)
 		for _, s := range slices.Concat(n.Config.Sources, n.Config.Roots) {
-			source(s.Path, true)
+			checks = append(checks, configuredSource(n.Config, s).check(n.Config.Mount, n.Patience))
 		}
 	default:
 		checks = append(checks, check{scratchFindings, Finding{Check: "cache", Fix: "a scratch or home directory hangs: give `stagefs mount` a --cache-dir"}})
@@ -71,7 +64,7 @@ func mountFinding(dir string) Finding {
 	case errors.Is(err, fs.ErrPermission):
 		return Finding{Level: Fail, Detail: cause(err), Fix: "let users search the directories above it, and run the daemon as root"}
 	case errors.Is(err, syscall.ENOTCONN):
-		return Finding{Level: Fail, Detail: "the mount is dead", Fix: "restart the daemon, which clears it"}
+		return Finding{Level: Fail, Detail: "the mount is dead", Fix: "run `" + handOverCommand + "`; the new process clears it"}
 	case err != nil || disk.Type != "FUSE":
 		return Finding{Level: Fail, Detail: "the daemon's mount is not visible here",
 			Fix: "take ProtectSystem, PrivateTmp and their kin out of its unit; in a container, bind the mount with rslave propagation"}
@@ -116,28 +109,6 @@ func scratchFindings() []Finding {
 		}
 	}
 	return []Finding{{"cache", Warn, "found no local disk for `stagefs mount`", "name one with --cache-dir, or set TMPDIR to it"}}
-}
-
-func sourceFinding(dir string, up bool) Finding {
-	f, err := os.OpenFile(dir, os.O_RDONLY|syscall.O_DIRECTORY, 0)
-	if err == nil {
-		defer f.Close()
-		_, err = f.Readdirnames(1)
-	}
-	switch {
-	case errors.Is(err, fs.ErrNotExist):
-		return Finding{Level: Fail, Detail: "it does not exist", Fix: "mount the NAS, or correct the path"}
-	case err == io.EOF:
-		return Finding{Level: Warn, Detail: "it is empty, as the mount point of an unmounted NAS is", Fix: "mount the NAS, or correct the path"}
-	case err != nil && !errors.Is(err, fs.ErrPermission) && !errors.Is(err, syscall.ENOTDIR):
-		return Finding{Level: Fail, Detail: cause(err), Fix: nasFix}
-	case !up:
-		return Finding{Level: Fail, Detail: "the daemon finds it down", Fix: nasFix}
-	case errors.Is(err, fs.ErrPermission):
-		return Finding{Level: Warn, Detail: "it answers, but you may not list it",
-			Fix: "none is needed if its users can, as with root_squash: the NAS is read as the user who asks"}
-	}
-	return Finding{Level: OK, Detail: "it answers"}
 }
 
 func requiredFinding(dir string) Finding {
