@@ -34,6 +34,8 @@ type fileSystem struct {
 	top    func() Version
 	sealed bool
 
+	nodeGates nodeGates
+
 	noOpen, aliasRootVisible atomic.Bool
 }
 
@@ -109,6 +111,8 @@ func (fs *fileSystem) lifetime(f *file, n *cache.Node) time.Duration {
 	switch {
 	case fs.sealed && n.Serial == cache.Root:
 		return heartbeat
+	case fs.isNodeGate(f, n):
+		return briefly // the kernel keeps the ACL as long, and verdicts run out
 	case f.gen.Summary() != nil:
 		return forever
 	}
@@ -125,6 +129,8 @@ func (fs *fileSystem) fillAttr(f *file, n *cache.Node, out *fuse.Attr) {
 	switch {
 	case fs.gated(n):
 		out.Mode, out.Uid = gateMode, 0
+	case fs.isNodeGate(f, n):
+		out.Mode, out.Uid = nodeGateMode(n), 0
 	case !fs.leftToSource(f, n):
 	case n.IsDir():
 		out.Mode |= 0o555
@@ -134,7 +140,7 @@ func (fs *fileSystem) fillAttr(f *file, n *cache.Node, out *fuse.Attr) {
 }
 
 // leftToSource reports whether the kernel must not refuse anyone a node, since the source may admit them.
-// A sealed mount sees no opens at which to ask.
+// A sealed mount sees no opens at which to ask, and has node gates instead.
 func (fs *fileSystem) leftToSource(f *file, n *cache.Node) bool {
 	return !fs.sealed && f.Judged(*n, Read)
 }
@@ -215,6 +221,8 @@ func (fs *fileSystem) GetAttr(cancel <-chan struct{}, in *fuse.GetAttrIn, out *f
 	}
 	if fs.gated(&f.Node) {
 		fs.admit(cancel, &in.InHeader, f.Version)
+	} else if fs.isNodeGate(&f, &f.Node) && in.Flags()&fuse.FUSE_GETATTR_FH == 0 { // a read of an open file needs no verdict
+		fs.admitToNode(cancel, &in.InHeader, &f)
 	}
 	if f.Serial != cache.Root {
 		count(&f, &in.InHeader, &f.Traffic().Metadata, Hit, 1)

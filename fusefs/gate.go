@@ -36,14 +36,19 @@ func (fs *fileSystem) allow(cancel <-chan struct{}, h *fuse.InHeader, f *file, n
 	if h.Uid == 0 || !f.Judged(*n, want) {
 		return fuse.OK
 	}
-	rights, known := f.Verdict(h.Uid, *n)
-	if !known {
-		rights = fs.judge(cancel, h, f.Version, *n)
-	}
-	if rights&want == 0 {
+	if rights, _ := fs.verdict(cancel, h, f, n); rights&want == 0 {
 		return fuse.EACCES
 	}
 	return fuse.OK
+}
+
+// verdict returns the caller's rights to a node, and whether they were known without asking the source.
+func (fs *fileSystem) verdict(cancel <-chan struct{}, h *fuse.InHeader, f *file, n *cache.Node) (rights Rights, known bool) {
+	rights, known = f.Verdict(h.Uid, *n)
+	if !known {
+		rights = fs.judge(cancel, h, f.Version, *n)
+	}
+	return rights, known
 }
 
 func (fs *fileSystem) judge(cancel <-chan struct{}, h *fuse.InHeader, v Version, n cache.Node) (rights Rights) {
@@ -108,6 +113,8 @@ func (fs *fileSystem) GetXAttr(cancel <-chan struct{}, h *fuse.InHeader, name st
 		return 0, status
 	case fs.gated(&f.Node):
 		return answerXattr(fs.aclOf(cancel, h, f.Version), dest)
+	case fs.isNodeGate(&f, &f.Node):
+		return answerXattr(fs.nodeACL(cancel, h, &f), dest)
 	case f.ACL == "" || fs.leftToSource(&f, &f.Node):
 		return 0, fuse.ENODATA
 	default:
@@ -121,7 +128,7 @@ func (fs *fileSystem) ListXAttr(_ <-chan struct{}, h *fuse.InHeader, dest []byte
 		return 0, fuse.OK
 	}
 	f, status := fs.find(h)
-	if !status.Ok() || !fs.server.opt.Shared || f.ACL == "" || fs.leftToSource(&f, &f.Node) || fs.gated(&f.Node) {
+	if !status.Ok() || !fs.server.opt.Shared || f.ACL == "" || f.Judged(f.Node, Read) || fs.gated(&f.Node) {
 		return 0, status
 	}
 	return answerXattr([]byte(aclName+"\x00"), dest)

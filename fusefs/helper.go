@@ -30,6 +30,7 @@ const (
 	helpAttach  = "attach"  // PATH NODE, with a detached mount in place of the connection
 	helpUnmount = "unmount" // PATH
 	helpBusy    = "busy"    // PATH
+	helpUsers   = "users"   // GENERATION DEVICE MOUNT
 	helpNotify  = "notify"  // messages for the kernel on standard input
 	helpReach   = "reach"   // PATH NODE MOUNT SHARED
 	helpVisit   = "visit"   // SHARED, with paths on standard input
@@ -161,6 +162,8 @@ func RunHelper() {
 		if err = unix.Unmount(args[0], unix.MNT_EXPIRE|unix.UMOUNT_NOFOLLOW); errors.Is(err, unix.EAGAIN) {
 			err = nil
 		}
+	case os.Args[1] == helpUsers && len(args) == 3:
+		err = searchProcesses(args[0], args[1], args[2])
 	case os.Args[1] == helpWarm && len(args) == 4:
 		goUncountedIfShared(args[3])
 		warmTree(args[0], args[1] == "true", args[2] == "true")

@@ -13,6 +13,7 @@ func recheckCommand() *cli.Command {
 		Usage:     "apply the source's present permissions now",
 		ArgsUsage: "[REF]",
 		Description: `Run it after revoking access on the NAS. Without REF it covers every version.
+It reaches containers too, and fails with the name of any version that it could not reach.
 
 Examples:
   stagefs recheck

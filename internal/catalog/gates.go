@@ -3,6 +3,7 @@ package catalog
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"time"
@@ -130,10 +131,14 @@ func (c *Catalog) Recheck(ctx context.Context, caller Caller, req api.RefRequest
 		changed, failed := g.guard.AccessChanged(ctx, g.record().StagedBy)
 		if changed {
 			g.guard.SetPerUser()
-			failed = errors.Join(g.save(), g.view.Unseal())
+			failed = g.save()
 		}
 		err = errors.Join(err, failed)
 		if g.guard.PerUser() {
+			// Also if nothing differs now: the kernel may have the verdicts that were just revoked.
+			if failed := g.view.ApplyVerdicts(ctx); failed != nil {
+				err = errors.Join(err, fmt.Errorf("the earlier permissions of %s may still apply, on the host or in containers: %w; run recheck again", g, failed))
+			}
 			result.PerUser = append(result.PerUser, text.Raw(g.name.Dataset+"@"+g.name.Version))
 		}
 	}

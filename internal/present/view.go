@@ -21,8 +21,6 @@ type Subject interface {
 	Predecessors() []*View
 	PerUser() bool
 	LastUsed() time.Time
-	// BeingRead reports whether a reader has reached the daemon lately.
-	BeingRead() bool
 }
 
 // View is how one generation is shown.
@@ -136,11 +134,16 @@ func (v *View) seal() {
 	}
 }
 
-// Unseal leaves a version to the main mount at once, whatever is open in it, and has the kernel forget its entries.
-func (v *View) Unseal() error {
+// ApplyVerdicts makes the kernel drop the permissions that it has of the generation, in every mount namespace,
+// and leaves its path to the main mount. Files that are open stay as they are.
+func (v *View) ApplyVerdicts(ctx context.Context) error {
 	v.mu.Lock()
-	defer v.mu.Unlock()
-	return v.p.server().Forget(v.entry.Dataset, v.entry.Name)
+	var err error
+	if v.subject.Current() { // or else the path is a successor's
+		err = v.p.server().Forget(v.entry.Dataset, v.entry.Name)
+	}
+	v.mu.Unlock()
+	return errors.Join(err, v.p.server().ExpireNodes(ctx, v.data))
 }
 
 // ExpireGate makes the kernel read the generation's grants again.
@@ -170,19 +173,12 @@ func (v *View) HasOpen() bool {
 // ErrInUse refuses to detach a view.
 var ErrInUse = fusefs.ErrBusy
 
-// readElsewhereError is ErrInUse for a sealed mount whose use cannot be seen from here.
-type readElsewhereError struct{}
-
-func (readElsewhereError) Error() string { return "it is being read in another mount namespace" }
-func (readElsewhereError) Unwrap() error { return ErrInUse }
-
-// inUse reports whether something is open, as far as that can be seen without unmounting.
-func (v *View) inUse() bool {
+// openOnMain reports whether something stays open on the main mount, which counts the opens of every namespace.
+func (v *View) openOnMain() bool {
 	v.StopWarming()
 	// The kernel tells of a close a moment after it.
 	for range 10 {
-		outlivesItsPath := !v.p.opt.Single && !v.subject.Current() && v.Mode() == Sealed
-		if !v.HasOpen() && !outlivesItsPath {
+		if !v.HasOpen() {
 			return false
 		}
 		time.Sleep(5 * time.Millisecond)
@@ -192,31 +188,32 @@ func (v *View) inUse() bool {
 
 // CanDetach returns the error that Detach would, and detaches nothing.
 func (v *View) CanDetach() error {
-	if v.inUse() || v.subject.Current() && v.p.server().Busy(v.data, v.path) {
+	switch {
+	case v.openOnMain():
 		return ErrInUse
+	case v.subject.Current():
+		return v.p.server().CanUnseal(v.data, v.path)
 	}
-	return nil
+	return v.p.server().CheckIdle(v.data)
 }
 
-// Detach removes the sealed mount before an eviction, or returns ErrInUse.
+// Detach removes the sealed mount before an eviction, or returns ErrInUse and changes nothing.
 // The view then stays with the main mount, until Reattach.
-func (v *View) Detach() error {
+func (v *View) Detach() (err error) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	if v.inUse() {
-		return ErrInUse
+	switch {
+	case v.openOnMain():
+		err = ErrInUse
+	case v.subject.Current():
+		_, err = v.p.server().Unseal(v.data, v.path)
+	default:
+		err = v.p.server().CheckIdle(v.data)
 	}
-	if v.subject.Current() {
-		lingers, err := v.p.server().Unseal(v.data, v.path)
-		if err != nil {
-			return err
-		}
-		if lingers && v.subject.BeingRead() {
-			return readElsewhereError{}
-		}
+	if err == nil {
+		v.detached = true
 	}
-	v.detached = true
-	return nil
+	return err
 }
 
 // Reattach undoes Detach.
