@@ -99,6 +99,10 @@ func (h *history) probeFingerprint() {
 	if !ok || !h.checkShows(stagedIsPresent, v, path, staged) {
 		return
 	}
+	// The fingerprint may have named an older generation, and current leads to the newest.
+	if _, ok := a.mustStage(of(v)); !ok {
+		return
+	}
 	h.changeSplit(v)
 	wrong := v.name + wrongFingerprint
 	h.checkMismatch(a, request{refs: []string{wrong}, lease: "two", noWait: a.oneIn(2), refresh: a.oneIn(2)})

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"stagefs/internal/fault"
 	"stagefs/internal/lease"
 	"stagefs/internal/lifecycle"
 	"stagefs/internal/source"
@@ -78,10 +79,13 @@ func (ch *choice) release() {
 	ch.gen.release()
 }
 
-// untilSettled repeats an attempt for as long as others overtake it.
+// untilSettled repeats an attempt for as long as others overtake it, or the source is replaced under it.
 func untilSettled(ctx context.Context, attempt func() error) (err error) {
 	for range maxAttempts {
-		if err = attempt(); !errors.Is(err, lifecycle.ErrOvertaken) || ctx.Err() != nil {
+		err = attempt()
+		// The next attempt finds what is there now, or says that nothing is.
+		justReplaced := errors.Is(err, source.ErrReplaced) && fault.Of(err) == fault.NotFound
+		if !errors.Is(err, lifecycle.ErrOvertaken) && !justReplaced || ctx.Err() != nil {
 			return err
 		}
 	}
