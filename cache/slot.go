@@ -3,17 +3,17 @@ package cache
 import (
 	"errors"
 	"fmt"
-	"os"
 	"strconv"
 
 	"golang.org/x/sys/unix"
 
+	"stagefs/internal/buffer"
 	"stagefs/internal/manifest"
 )
 
 const (
 	segmentSize = 256 << 20
-	// diskBlock is the alignment that direct I/O works with everywhere.
+	// diskBlock is the alignment that direct I/O on a local disk works with, whatever the size of a page.
 	diskBlock = 4096
 	// sector aligns small pieces, so that writing one never tears another.
 	sector = 512
@@ -240,7 +240,7 @@ func (s *Slot) Target(data []byte) (fd int, offset int64, padded []byte) {
 	if s.repair || len(data) < manifest.BlockSize || size > cap(data) || !aligned(data) || key.large && size > len(data) {
 		return s.file.fd, s.offset, data
 	}
-	if !key.large && os.Getpagesize() > diskBlock { // it could share a page with a buffered write
+	if !hasPagesToItself(key.large, buffer.Page) {
 		return s.file.fd, s.offset, data
 	}
 	if key.mode = writeDirect; s.direct == nil {
@@ -253,6 +253,15 @@ func (s *Slot) Target(data []byte) (fd int, offset int64, padded []byte) {
 	}
 	clear(data[len(data):size])
 	return s.direct.fd, s.offset, data[:size]
+}
+
+// hasPagesToItself reports whether a piece of a block or more shares no page with another piece. If it did, the
+// other's buffered write could put stale bytes over its direct one. Segments are laid out alike at any page size.
+func hasPagesToItself(large bool, page buffer.PageSize) bool {
+	if large {
+		return page.Divides(manifest.PieceSize)
+	}
+	return page.Divides(diskBlock)
 }
 
 // Written takes the outcome of such a write, and returns it with a full disk as ErrNoRoom.

@@ -155,9 +155,7 @@ func (c *conn) read() {
 	in, out := buf[:requestSize], buf[requestSize:]
 	// The kernel cannot fault a page in for a process that is being killed. It
 	// would fail the request that it was copying, and never send that again.
-	for i := 0; i < len(buf); i += 4096 {
-		buf[i] = 1
-	}
+	buffer.Page.Touch(buf)
 	for {
 		n, err := 0, error(unix.EAGAIN)
 		if !c.pausing.Load() {

@@ -87,7 +87,7 @@ func refusesDirect(err error) bool {
 // readSource leaves no copy in the page cache, unless the offset or the source rules out direct I/O. buf is from the package buffer.
 func (v *Version) readSource(path string, buf []byte, off int64) (manifest.Attr, error) {
 	buffered := &v.stager.lane(v.Source).buffered
-	r := source.Range{Source: v.Source, Path: path, Off: off, Buf: buf, Direct: off%4096 == 0 && !buffered.Load()}
+	r := source.Range{Source: v.Source, Path: path, Off: off, Buf: buf, Direct: buffer.Page.Divides(off) && !buffered.Load()}
 	now, err := r.Read()
 	if r.Direct && refusesDirect(err) {
 		buffered.Store(true)

@@ -4,6 +4,7 @@ import (
 	"testing"
 
 	"stagefs/fusefs"
+	"stagefs/internal/buffer"
 	"stagefs/internal/manifest"
 )
 
@@ -27,12 +28,25 @@ func TestChoose(t *testing.T) {
 	}
 }
 
+func TestWarmingCountsWholePages(t *testing.T) {
+	sum := &manifest.Summary{Serials: 1000, Files: 1000, Bytes: 1000 * 2000}
+	for _, page := range []buffer.PageSize{4 << 10, 16 << 10, 64 << 10} {
+		pages := sum.Files * int64(page)
+		if affordable(sum, fusefs.WarmAll, pages, page) != fusefs.WarmEntries {
+			t.Errorf("with pages of %d bytes, the files fit in a room that their pages alone fill", page)
+		}
+		if affordable(sum, fusefs.WarmAll, pages+2<<20, page) != fusefs.WarmAll {
+			t.Errorf("with pages of %d bytes, the files do not fit beside their entries", page)
+		}
+	}
+}
+
 func TestWarmingStopsAtWhatFits(t *testing.T) {
 	sum := &manifest.Summary{Serials: 1000, Files: 1000, Bytes: 1100 << 20, LargeBytes: 1000 << 20}
 	for room, want := range map[int64]fusefs.Warmth{
 		1 << 20: fusefs.WarmEntries - 1, 10 << 20: fusefs.WarmEntries, 200 << 20: fusefs.WarmSmallFiles, 2000 << 20: fusefs.WarmAll,
 	} {
-		if got := affordable(sum, fusefs.WarmAll, room); got != want {
+		if got := affordable(sum, fusefs.WarmAll, room, 4<<10); got != want {
 			t.Errorf("in %d bytes: got %d, want %d", room, got, want)
 		}
 	}

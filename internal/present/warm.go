@@ -5,6 +5,7 @@ import (
 	"errors"
 
 	"stagefs/fusefs"
+	"stagefs/internal/buffer"
 	"stagefs/internal/manifest"
 	"stagefs/internal/memory"
 )
@@ -64,7 +65,7 @@ func (v *View) warm(ctx context.Context, wanted fusefs.Warmth, acls bool) error 
 	if sum == nil || v.subject.PerUser() || !v.subject.Current() {
 		return nil
 	}
-	warmth := affordable(sum, wanted, memory.Available()/2)
+	warmth := affordable(sum, wanted, memory.Available()/2, buffer.Page)
 	var err error
 	if warmth >= fusefs.WarmEntries {
 		err = v.p.server().Warm(ctx, v.data, v.path, warmth, acls)
@@ -76,11 +77,14 @@ func (v *View) warm(ctx context.Context, wanted fusefs.Warmth, acls bool) error 
 }
 
 // affordable returns the greatest warmth, up to wanted, that fits in room. It is below WarmEntries if none does.
-func affordable(sum *manifest.Summary, wanted fusefs.Warmth, room int64) fusefs.Warmth {
-	const perEntry, page = 1400, 4096 // an inode with its entry, and the rounding of a file's size
+func affordable(sum *manifest.Summary, wanted fusefs.Warmth, room int64, page buffer.PageSize) fusefs.Warmth {
+	const perEntry = 1400 // an inode with its entry
+	// A file wastes half a page on average, but none takes less than a page: 2 kB can cost 64 KiB.
+	smallBytes, smallFiles := sum.Bytes-sum.LargeBytes, sum.Files-sum.Large
+	smallPages := max(smallBytes+smallFiles*int64(page)/2, smallFiles*int64(page))
 	costs := [...]int64{
 		fusefs.WarmEntries:    sum.Serials * perEntry,
-		fusefs.WarmSmallFiles: sum.Bytes - sum.LargeBytes + sum.Files*page/2,
+		fusefs.WarmSmallFiles: smallPages,
 		fusefs.WarmAll:        sum.LargeBytes,
 	}
 	for level := fusefs.WarmEntries; level <= wanted; level++ {

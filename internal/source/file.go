@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"stagefs/internal/buffer"
 	"stagefs/internal/fault"
 	"stagefs/internal/manifest"
 	"stagefs/internal/text"
@@ -35,7 +36,7 @@ func (r Range) Flags() int {
 // Span returns the memory to read into in order to get at least need bytes.
 func (r Range) Span(need int) []byte {
 	if r.Direct {
-		need = (need + 4095) &^ 4095
+		need = buffer.Page.RoundUp(need)
 	}
 	return r.Buf[:need]
 }
