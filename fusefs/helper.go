@@ -34,7 +34,7 @@ const (
 	helpNotify  = "notify"  // messages for the kernel on standard input
 	helpReach   = "reach"   // PATH NODE MOUNT SHARED
 	helpVisit   = "visit"   // SHARED, with paths on standard input
-	helpWarm    = "warm"    // PATH READ-LARGE-FILES READ-ACLS SHARED
+	helpWarm    = "warm"    // PATH WHAT-TO-READ READ-ACLS SHARED
 
 	helperDevice = 3
 	batchSize    = 128 << 10
@@ -166,7 +166,7 @@ func RunHelper() {
 		err = searchProcesses(args[0], args[1], args[2])
 	case os.Args[1] == helpWarm && len(args) == 4:
 		goUncountedIfShared(args[3])
-		warmTree(args[0], args[1] == "true", args[2] == "true")
+		warmTree(args[0], warmReads(args[1]), args[2] == "true")
 	case os.Args[1] == helpReach && len(args) == 4:
 		goUncountedIfShared(args[3])
 		err = reach(args[0], args[1], args[2])

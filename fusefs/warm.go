@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stagefs/cache"
+	"stagefs/internal/buffer"
 	"stagefs/internal/manifest"
 )
 
@@ -35,48 +36,79 @@ func (s *Server) Warm(ctx context.Context, g *cache.Generation, path string, war
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(s.ctx, cancel)()
-	err := s.help(ctx, nil, nil, helpWarm, path, strconv.FormatBool(warmth == WarmAll && g.Summary().Large > 0),
-		strconv.FormatBool(s.opt.Shared && acls), s.sharedArg())
+	err := s.help(ctx, nil, nil, helpWarm, path, string(readNothing), strconv.FormatBool(s.opt.Shared && acls), s.sharedArg())
 	if err != nil || warmth < WarmSmallFiles {
 		return err
 	}
+	if err := s.storeWholePages(ctx, g); err != nil {
+		return err
+	}
+	rest := readLastPages
+	if warmth == WarmAll {
+		rest = readLargeToo
+	}
+	return s.help(ctx, nil, nil, helpWarm, path, string(rest), "false", s.sharedArg())
+}
+
+// storeWholePages pushes small files into the page cache, but for their last, partial pages.
+func (s *Server) storeWholePages(ctx context.Context, g *cache.Generation) error {
 	r, w := io.Pipe()
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
 		out := bufio.NewWriterSize(w, 1<<20)
 		err := g.Stream(func(n *cache.Node, data []byte) error {
-			_, _ = out.Write(withLength(notification(notifyStore, nodeID(g, n.Serial), 0), len(data), len(data)))
-			_, err := out.Write(data)
-			return err
+			return writeStore(out, nodeID(g, n.Serial), data, buffer.Page)
 		})
 		w.CloseWithError(errors.Join(err, out.Flush()))
 	}()
-	err = s.help(ctx, cmp.Or(s.sealedConn(g.ID()), s.main), r, helpNotify)
+	err := s.help(ctx, cmp.Or(s.sealedConn(g.ID()), s.main), r, helpNotify)
 	_ = r.Close()
 	<-done
 	return err
 }
 
+// writeStore writes the notification that stores the whole pages of a file's content, if it has any.
+//
+// A kernel without the fix for CVE-2024-44947 does not clear the rest of a page that is stored in
+// part, and mmap shows what that memory held before. Padding is no cure, since a store past the
+// end makes the file longer. So the last page is left to a READ, whose rest every kernel clears.
+func writeStore(out io.Writer, node uint64, content []byte, page buffer.PageSize) error {
+	whole := content[:page.RoundDown(len(content))]
+	if len(whole) == 0 {
+		return nil
+	}
+	if _, err := out.Write(withLength(notification(notifyStore, node, 0), len(whole), len(whole))); err != nil {
+		return err
+	}
+	_, err := out.Write(whole)
+	return err
+}
+
+// warmReads is what a walk reads of the files that it lists.
+type warmReads string
+
+const (
+	readNothing   warmReads = "nothing"
+	readLastPages warmReads = "last-pages" // of small files
+	readLargeToo  warmReads = "large-too"  // those, and all of each large file
+)
+
 // warmTree lists every directory, which makes the kernel cache each entry with its attributes.
-func warmTree(root string, readLarge, acls bool) {
+func warmTree(root string, reads warmReads, acls bool) {
 	var group sync.WaitGroup
-	spare := make(chan struct{}, max(runtime.NumCPU(), 8))
+	spare := make(chan struct{}, max(runtime.NumCPU(), 16))
 	var visit func(path string, dir bool)
 	visit = func(path string, dir bool) {
 		if !dir {
-			if info, err := os.Lstat(path); err != nil || info.Size() <= manifest.PieceSize {
-				return
-			}
+			warmFile(path, reads)
+			return
 		}
 		f, err := os.Open(path)
 		if err != nil {
 			return
 		}
 		defer f.Close()
-		if !dir {
-			_, err = bufio.NewReaderSize(f, maxRead).Discard(math.MaxInt)
-		}
 		for err == nil {
 			var entries []os.DirEntry
 			entries, err = f.ReadDir(4096)
@@ -84,7 +116,7 @@ func warmTree(root string, readLarge, acls bool) {
 				if acls && (e.IsDir() || e.Type().IsRegular()) {
 					_, _ = unix.Lgetxattr(path+"/"+e.Name(), aclName, nil)
 				}
-				if !e.IsDir() && (!readLarge || !e.Type().IsRegular()) {
+				if !e.IsDir() && (reads == readNothing || !e.Type().IsRegular()) {
 					continue
 				}
 				select {
@@ -101,4 +133,39 @@ func warmTree(root string, readLarge, acls bool) {
 	}
 	visit(root, true)
 	group.Wait()
+}
+
+// warmFile reads what no notification has stored of a file. A failure only leaves the file cold.
+func warmFile(path string, reads warmReads) {
+	var st unix.Stat_t
+	if unix.Lstat(path, &st) != nil {
+		return
+	}
+	large := st.Size > manifest.PieceSize
+	switch {
+	case large && reads == readLargeToo:
+		readAll(path)
+	case !large && !buffer.Page.Divides(st.Size):
+		readByte(path, st.Size-1)
+	}
+}
+
+func readAll(path string) {
+	f, err := os.Open(path)
+	if err != nil {
+		return
+	}
+	defer f.Close()
+	_, _ = bufio.NewReaderSize(f, maxRead).Discard(math.MaxInt)
+}
+
+// readByte does without package os, whose attempt to poll each file would double the system calls.
+func readByte(path string, offset int64) {
+	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_NOFOLLOW, 0)
+	if err != nil {
+		return
+	}
+	defer unix.Close(fd)
+	var one [1]byte
+	_, _ = unix.Pread(fd, one[:], offset)
 }
