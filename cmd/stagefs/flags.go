@@ -68,8 +68,6 @@ func connect(c *cli.Context) *api.Client {
 	return api.NewClient(config.FindSocket())
 }
 
-func actor(c *cli.Context) api.Actor { return api.Actor{User: c.String("user")} }
-
 const many = math.MaxInt
 
 // expectArgs checks the number of a command's arguments.

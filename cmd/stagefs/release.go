@@ -2,6 +2,7 @@ package main
 
 import (
 	"errors"
+	"strings"
 
 	"github.com/urfave/cli/v2"
 
@@ -16,7 +17,7 @@ func releaseCommand() *cli.Command {
 		Usage:     "end a lease, so that its versions may be evicted",
 		ArgsUsage: "LEASE",
 		Description: `Prints each version's hits and misses during the lease. Lease names are per user, so
-root ends another user's with --user.
+root ends another user's with --user. A job's ID is the number in its SLURM_JOB_ID.
 
 Examples:
   stagefs release eval
@@ -33,8 +34,20 @@ func parseLease(id string) (text.Raw, error) {
 	return text.Raw(id), nil
 }
 
+// checkJobSpelling refuses the forms in which squeue shows an array's task and a component. Neither is in SLURM_JOB_ID.
+func checkJobSpelling(job string) error {
+	shown := text.Printable(job)
+	if strings.Contains(job, "_") {
+		return fault.Usage.Errorf("nothing was released: a task of an array has a job ID of its own; give the one that `squeue -h -o %%A -j %s` prints, or that `stagefs status REF` shows", shown)
+	}
+	if leader, _, isComponent := strings.Cut(job, "+"); isComponent {
+		return fault.Usage.Errorf("nothing was released: the components of a heterogeneous job share its leases; in place of %s, give --job %s", shown, text.Printable(leader))
+	}
+	return nil
+}
+
 func runRelease(c *cli.Context) error {
-	req := api.ReleaseRequest{Actor: actor(c), Job: c.String("job")}
+	req := api.ReleaseRequest{Actor: api.Actor{User: c.String("user")}, Job: c.String("job")}
 	want := 1
 	if req.Job != "" {
 		want = 0
@@ -51,6 +64,13 @@ func runRelease(c *cli.Context) error {
 	released, err := connect(c).Release(c.Context, req)
 	if err != nil {
 		return err
+	}
+	if req.Job != "" && len(released.Versions) == 0 {
+		if err := checkJobSpelling(req.Job); err != nil {
+			return err
+		}
+		// No error, since scripts release after every job, and most jobs stage nothing.
+		say("job %s has no lease here that you may end; nothing was released", text.Printable(req.Job))
 	}
 	released.Versions = listed(released.Versions)
 	return report(c, released, func(p *page) {

@@ -38,6 +38,9 @@ func (c *Catalog) actor(ctx context.Context, caller Caller, a api.Actor) (source
 			return who, fault.Permission.Errorf("only root may act for another user, and only on a daemon that root runs")
 		case who.UID == 0:
 			who = named
+			if len(who.Groups) == 0 { // an account has at least its primary group
+				c.log.Warn("acting without supplementary groups for a user whom the name service does not know; check `id UID`", "uid", who.UID)
+			}
 			if a.GID != nil {
 				who.GID = *a.GID
 			}
