@@ -75,15 +75,17 @@ SlurmctldHost=n1(127.0.0.1)
 SlurmUser=root
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 StateSaveLocation=/run/slurm/state
-SlurmdSpoolDir=/run/slurm/spool
+SlurmdSpoolDir=/run/slurm/spool-%n
+SlurmdPidFile=/run/slurm/%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 MailProg=/bin/true
-SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1
 SlurmdParameters=config_overrides
-NodeName=n1 NodeAddr=127.0.0.1 CPUs=2
-PartitionName=all Nodes=n1 Default=YES
+NodeName=n1 NodeHostname=n1 NodeAddr=127.0.0.1 Port=17001 CPUs=2
+NodeName=n2 NodeHostname=n1 NodeAddr=127.0.0.1 Port=17002 CPUs=2
+PartitionName=all Nodes=n1,n2 Default=YES
 
 PrologFlags=Alloc
 Prolog=/usr/lib/stagefs/slurm/prolog
@@ -91,7 +93,8 @@ Epilog=/usr/lib/stagefs/slurm/epilog
 TaskProlog=/usr/lib/stagefs/slurm/task-prolog
 `
 
-// startSlurm starts a cluster of one node, set up as docs/slurm.md says.
+// startSlurm starts a cluster that is set up as docs/slurm.md says. Slurm gives each component of a
+// heterogeneous job a node of its own, so this machine runs two slurmd, which share one stagefs.
 func startSlurm(t *testing.T) {
 	t.Helper()
 	writeFile(t, "/etc/slurm/slurm.conf", slurmConf, 0o644)
@@ -100,12 +103,13 @@ func startSlurm(t *testing.T) {
 		mount --bind /run/hosts /etc/hosts
 		useradd -U -d `+work+` `+researcher+`
 		install -d -o `+researcher+` `+work+`
-		mkdir -p /run/slurm/state /run/slurm/spool /run/munge
+		mkdir -p /run/slurm/state /run/slurm/spool-n1 /run/slurm/spool-n2 /run/munge
 		mungekey --create --keyfile /run/munge/key`)
 	server(t, "munged", "--foreground", "--force", "--key-file=/run/munge/key", "--seed-file=/run/munge/seed")
 	eventually(t, "munge answers", func() bool { return exec.Command("munge", "-n").Run() == nil })
 	server(t, "slurmctld", "-D")
 	server(t, "slurmd", "-D", "-N", "n1")
+	server(t, "slurmd", "-D", "-N", "n2")
 	eventually(t, "the node is idle", func() bool { return nodeState() == "idle" })
 }
 
@@ -136,6 +140,7 @@ func listenToSyslog(t *testing.T) func() []string {
 	}
 }
 
+// nodeState has a line for each state that a node is in.
 func nodeState() string {
 	out, _ := exec.Command("sinfo", "--noheader", "--format=%T").Output()
 	return strings.TrimSpace(string(out))
@@ -144,14 +149,15 @@ func nodeState() string {
 type job struct{ id string }
 
 // submit runs a script as the researcher. The script can call "pause" to wait for job.resume.
-func submit(t *testing.T, comment, script string) job {
+// more is further options of sbatch.
+func submit(t *testing.T, comment, script string, more ...string) job {
 	t.Helper()
 	file := filepath.Join(work, "job.sh")
 	writeFile(t, file, `#!/bin/sh -e
 pause() { touch "$SLURM_JOB_ID.paused"; while [ -e "$SLURM_JOB_ID.paused" ]; do sleep 0.1; done; }
 `+script, 0o644)
-	j := job{output(t, "setpriv", "--reuid", researcher, "--regid", researcher, "--init-groups", "--reset-env",
-		"sbatch", "--parsable", "--no-requeue", "--chdir", work, "--output", "%j.out", "--comment", comment, file)}
+	j := job{output(t, "setpriv", slices.Concat([]string{"--reuid", researcher, "--regid", researcher, "--init-groups", "--reset-env",
+		"sbatch", "--parsable", "--no-requeue", "--chdir", work, "--output", "%j.out", "--comment", comment}, more, []string{file})...)}
 	t.Cleanup(func() { _ = exec.Command("scancel", j.id).Run() })
 	return j
 }

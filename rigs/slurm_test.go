@@ -38,7 +38,7 @@ func TestSlurm(t *testing.T) {
 	}
 	startSlurm(t)
 	n := node{testnas.New(t, testnas.Options{}), api.NewClient(api.DefaultSocket), listenToSyslog(t)}
-	for seed, version := range []string{"data/v1", "data/v2", "data/v3", "data/v4"} {
+	for seed, version := range []string{"data/v1", "data/v2", "data/v3", "data/v4", "data/v5"} {
 		check(t, testtree.Flat{Files: 50, Size: 100_000, Seed: uint64(seed)}.Write(n.nas.BackingPath(version)))
 	}
 	// Only the job's user can read the data, so the prolog has to act as that user.
@@ -49,6 +49,8 @@ func TestSlurm(t *testing.T) {
 	n.start(t)
 	t.Run("Comment", n.comment)
 	t.Run("Srun", n.srun)
+	t.Run("Heterogeneous", n.heterogeneous)
+	t.Run("UnknownGroups", unknownGroups)
 	t.Run("WrongName", func(t *testing.T) { survives(t, "stagefs:dtaa@v1", "dtaa") })
 	t.Run("CommentStaysText", commentStaysText)
 	t.Run("HungNAS", n.hungNAS)
@@ -133,6 +135,45 @@ func (n node) srun(t *testing.T) {
 	n.holds(t, j, "data@v2")
 }
 
+// The second component asks for data of its own, stages more in a step, and ends before the first.
+func (n node) heterogeneous(t *testing.T) {
+	j := submit(t, "stagefs:data@v1", `
+		test "$STAGEFS_PATH" = /run/datasets/data/v1
+		test "$(srun --het-group=0 printenv STAGEFS_PATH)" = /run/datasets/data/v1
+		test "$(srun --het-group=1 printenv STAGEFS_PATH)" = /run/datasets/data/v2
+		srun --het-group=1 stagefs run data@v5 -- true
+		srun --het-group=1 stagefs stage data@v5
+		pause`, "-n1", ":", "-n1", "--comment", "stagefs:data@v2")
+	j.waitForPause(t)
+	wantLeased := func(when string, want bool) {
+		t.Helper()
+		for _, ref := range []text.Raw{"data@v1", "data@v2", "data@v5"} {
+			if n.leasedTo(t, ref, j) != want || !want && len(n.status(t, ref).Leases) > 0 {
+				t.Errorf("%s, %s has the leases %+v", when, ref, n.status(t, ref).Leases)
+			}
+		}
+	}
+	time.Sleep(2 * leaseTTL)
+	wantLeased("past their time to live", true)
+	output(t, "scancel", j.id+"+1")
+	eventually(t, "the second component's epilog has run", func() bool { return strings.Contains(nodeState(), "idle") })
+	wantLeased("with one component left", true)
+	logged := len(n.syslog())
+	j.resume(t)
+	j.succeeds(t)
+	wantLeased("after the job", false)
+	if log := strings.Join(n.syslog()[logged:], "\n"); strings.Count(log, "released data@") != 3 {
+		t.Errorf("the last epilog did not release all three versions:\n%s", log)
+	}
+}
+
+// An id(1) that knows nobody stands in for a name service that answers only inside a job.
+func unknownGroups(t *testing.T) {
+	output(t, "mount", "--bind", "/usr/bin/false", "/usr/bin/id")
+	defer output(t, "umount", "--lazy", "/usr/bin/id")
+	survives(t, "stagefs:data@v1", "without supplementary groups")
+}
+
 // survives requires that a job runs, that its node stays in service, and that its user is told why it has no data.
 func survives(t *testing.T, comment, told string) {
 	t.Helper()
@@ -197,5 +238,5 @@ func brokenBinary(t *testing.T) {
 func failingProlog(t *testing.T) {
 	writeFile(t, "/usr/lib/stagefs/slurm/prolog", "#!/bin/sh\nexit 1\n", 0o755)
 	submit(t, "stagefs:data@v1", "true")
-	eventually(t, "the node is drained", func() bool { return strings.HasPrefix(nodeState(), "drain") })
+	eventually(t, "the node is drained", func() bool { return strings.Contains(nodeState(), "drain") })
 }

@@ -80,7 +80,7 @@ func newHooks(c *cli.Context, log func(string)) (slurm.Hooks, config.Config) {
 	if socket == "" {
 		socket = cfg.NodeSocket()
 	}
-	return slurm.Hooks{Client: api.NewClient(socket), Getenv: os.Getenv, Log: log}, cfg
+	return slurm.Hooks{Client: api.NewClient(socket), Getenv: os.Getenv, Log: log, Step: slurm.EnclosingStep, GroupsUnknown: groupsUnknown}, cfg
 }
 
 // operatorLog also writes to syslog, which the journal reads, because Slurm drops the output of a hook that succeeds.

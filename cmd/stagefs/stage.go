@@ -11,6 +11,7 @@ import (
 
 	"stagefs/internal/api"
 	"stagefs/internal/fault"
+	"stagefs/internal/slurm"
 	"stagefs/internal/text"
 	"stagefs/internal/units"
 )
@@ -64,7 +65,7 @@ type staging struct {
 func readStaging(c *cli.Context, words []string) (staging, error) {
 	refs, err := references(words)
 	s := staging{quiet: c.Bool("quiet"), StageRequest: api.StageRequest{
-		Refs: refs, Job: os.Getenv("SLURM_JOB_ID"),
+		Refs: refs, Job: os.Getenv("SLURM_JOB_ID"), Components: slurm.Components(os.Getenv),
 		NoWait: c.Bool("no-wait"), Refresh: c.Bool("refresh"), Partial: c.Bool("partial"), Warm: c.Bool("warm"),
 		Include: raws(c.StringSlice("include")), Exclude: raws(c.StringSlice("exclude")),
 	}}

@@ -165,6 +165,8 @@ type StageRequest struct {
 	// Job is a Slurm job ID. The lease does not expire while that job runs here,
 	// and is called "slurm-" + Job unless Lease names it.
 	Job string `json:"job,omitempty"`
+	// Components are IDs of the components of a heterogeneous job, whose leader is Job. Their steps count as its own.
+	Components []string `json:"components,omitempty"`
 	// WhileAlive ties the lease to the calling process.
 	WhileAlive bool `json:"while_alive,omitempty"`
 	// Prompt asks for the paths within about a second, as NoWait does, but then waits for the data.
@@ -213,6 +215,8 @@ type ReleaseRequest struct {
 	Actor
 	Lease text.Raw `json:"lease,omitempty"`
 	Job   string   `json:"job,omitempty"`
+	// Component says that only this component of Job has ended. A lease stays while another has a step on the node.
+	Component string `json:"component,omitempty"`
 }
 
 // Released lists the versions that were held.

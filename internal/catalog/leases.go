@@ -26,7 +26,7 @@ func (c *Catalog) longestLease(uid uint32) time.Duration {
 
 // leaseTerms returns the lease that a request asks for, without holds, or nil.
 func (c *Catalog) leaseTerms(who source.Identity, pid int, req *api.StageRequest) (*lease.Lease, error) {
-	l := &lease.Lease{UID: who.UID, ID: req.Lease, Job: req.Job, TTL: c.cfg().LeaseTTL}
+	l := &lease.Lease{UID: who.UID, ID: req.Lease, Job: req.Job, Components: req.Components, TTL: c.cfg().LeaseTTL}
 	if l.ID == "" && req.Job != "" {
 		l.ID = lease.OfJob(req.Job)
 	}
@@ -42,12 +42,13 @@ func (c *Catalog) leaseTerms(who source.Identity, pid int, req *api.StageRequest
 	} else if longest > 0 {
 		l.TTL = min(l.TTL, longest)
 	}
+	badJob := req.Job != "" && slices.ContainsFunc(l.JobIDs(), func(id string) bool { return !lease.ValidJob(id) })
 	switch {
 	case l.ID == "" && req.TTLSeconds == 0:
 		return nil, nil
 	case l.ID == "" || req.TTLSeconds < 0:
 		return nil, fault.Usage.Errorf("a time to live must be positive, and needs a lease; name one with --lease")
-	case len(l.ID) > lease.MaxName || req.Job != "" && !lease.ValidJob(req.Job):
+	case len(l.ID) > lease.MaxName || badJob:
 		return nil, fault.Usage.Errorf("a lease's name has at most %d bytes, and a job's ID is a short word; check --lease and SLURM_JOB_ID", lease.MaxName)
 	case longest > 0 && l.TTL > longest:
 		return nil, limitErrorf("a lease may last at most %s on this node; ask for a shorter --ttl", units.Duration(longest))
@@ -172,8 +173,9 @@ func (c *Catalog) Release(ctx context.Context, caller Caller, req api.ReleaseReq
 		return result, fault.Usage.Errorf("name either a lease or a job")
 	}
 	anyUsersJob := isOperator(who) && req.User == ""
+	jobEnded := req.Job != "" && !c.otherComponentRuns(req.Job, req.Component)
 	ends := func(l *lease.Lease) bool {
-		own, ofJob := l.UID == who.UID, req.Job != "" && l.EndsWith(req.Job)
+		own, ofJob := l.UID == who.UID, jobEnded && l.EndsWith(req.Job)
 		return own && l.ID == req.Lease || ofJob && (own || anyUsersJob)
 	}
 	var ended []lease.Key
@@ -205,6 +207,24 @@ func (c *Catalog) Release(ctx context.Context, caller Caller, req api.ReleaseReq
 		return result, fault.Permission.Errorf("the lease %s is another user's", text.Printable(req.Lease))
 	}
 	return result, noLease(req.Lease, ownNames)
+}
+
+// otherComponentRuns reports whether a heterogeneous job has a step here outside the component that has ended.
+func (c *Catalog) otherComponentRuns(leader, ended string) bool {
+	if ended == "" {
+		return false
+	}
+	var ids []string
+	c.mu.Lock()
+	for l := range c.leases.All {
+		if l.EndsWith(leader) {
+			ids = append(ids, l.JobIDs()...)
+		}
+	}
+	c.mu.Unlock()
+	// A new scan: by an earlier one, two components that end together would each leave the lease to the other.
+	jobs := lease.NewJobs(c.opt.Now)
+	return slices.ContainsFunc(ids, func(id string) bool { return id != ended && jobs.HasStep(id) })
 }
 
 func appendNewUsage(have, more []api.Usage) []api.Usage {

@@ -1,7 +1,6 @@
 package lease
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 	"time"
@@ -67,7 +66,7 @@ func (b *Book) Take(terms *Lease, hold Hold, now time.Time) {
 		l = &Lease{Format: Format, UID: terms.UID, ID: terms.ID}
 		b.add(l)
 	}
-	l.Job = cmp.Or(terms.Job, l.Job)
+	l.joinJob(terms)
 	l.Process, l.TTL = terms.Process, terms.TTL
 	l.Taken, l.Expires = now, now.Add(terms.TTL)
 	have := l.Hold(hold.Name())

@@ -44,6 +44,9 @@ func (j *Jobs) Running(job string) (step, claimed bool) {
 	return false, j.claims.mayRun(job)
 }
 
+// HasStep is the first half of Running.
+func (j *Jobs) HasStep(job string) bool { return j.steps.mayRun(job) }
+
 // stepOf returns the job of a slurmstepd of root's, whose title is like "slurmstepd: [42.batch]".
 func stepOf(p procfs.Proc) (job string, err error) {
 	name, err := p.Comm()

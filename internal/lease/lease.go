@@ -22,6 +22,8 @@ const (
 	MaxName = 256
 	// MaxPerUser is the most leases that one user may have.
 	MaxPerUser = 1024
+	// MaxComponents is Slurm's limit on the components of a heterogeneous job.
+	MaxComponents = 128
 	// maxAttached bounds the further processes of one lease.
 	maxAttached = 64
 )
@@ -35,6 +37,8 @@ type Lease struct {
 	UID    uint32   `json:"uid"`
 	ID     text.Raw `json:"id"`
 	Job    string   `json:"job,omitempty"`
+	// Components are those of a heterogeneous job that are known. Job is then its leader.
+	Components []string `json:"components,omitempty"`
 	// Process, if set, took the lease, which then lasts while it or one of Attached lives.
 	Process  Process       `json:"process,omitzero"`
 	Attached []Process     `json:"attached,omitempty"`
@@ -158,6 +162,20 @@ func (l *Lease) Lasts(now time.Time, longest time.Duration, signs Signs) bool {
 	case l.Job == "":
 		return false
 	}
-	step, claimed := signs.Running(l.Job)
-	return step || claimed && !overdue
+	return slices.ContainsFunc(l.JobIDs(), func(id string) bool {
+		step, claimed := signs.Running(id)
+		return step || claimed && !overdue
+	})
+}
+
+// JobIDs returns the IDs under which the steps of the lease's job may run.
+func (l *Lease) JobIDs() []string { return append([]string{l.Job}, l.Components...) }
+
+// joinJob adds what a request says of its job. It makes a new slice, since copies of a lease are read without a lock.
+func (l *Lease) joinJob(terms *Lease) {
+	if terms.Job != "" && terms.Job != l.Job {
+		l.Job, l.Components = terms.Job, nil
+	}
+	known := slices.Compact(slices.Sorted(slices.Values(slices.Concat(l.Components, terms.Components))))
+	l.Components = known[:min(len(known), MaxComponents)]
 }

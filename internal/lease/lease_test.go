@@ -34,6 +34,8 @@ func TestLasts(t *testing.T) {
 		"its command outlives run":    {Lease{Process: dead, Attached: []Process{living}}, lapsed, true},
 		"its job has ended":           {Lease{Job: "ended"}, lapsed, false},
 		"a process claims the job":    {Lease{Job: "claimed"}, lapsed, true},
+		"a component has a step":      {Lease{Job: "ended", Components: []string{"ended", "step"}}, overdue, true},
+		"all components have ended":   {Lease{Job: "ended", Components: []string{"ended"}}, lapsed, false},
 		"a claim is no step":          {Lease{Job: "claimed"}, overdue, false},
 		"a step outlasts the limit":   {Lease{Job: "step"}, overdue, true},
 		"and so does a command in it": {Lease{Process: living, Job: "step"}, overdue, true},

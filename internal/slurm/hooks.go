@@ -28,20 +28,16 @@ type Hooks struct {
 	Client *api.Client
 	Getenv func(name string) string
 	Log    func(line string) // for the operator; each line is printable
+	// Step returns the job or component whose step this process is in, or "".
+	Step func() string
+	// GroupsUnknown reports whether the name service has no account for a user ID.
+	GroupsUnknown func(ctx context.Context, user string) bool
 }
 
-func (h Hooks) number(name string) (uint32, error) {
-	n, err := strconv.ParseUint(h.Getenv(name), 10, 32)
-	if err != nil {
-		return 0, fmt.Errorf("%s is %q and not a number: this command is for Slurm to run", name, h.Getenv(name))
-	}
-	return uint32(n), nil
-}
-
-func (h Hooks) job() (string, error) {
-	id, err := h.number("SLURM_JOB_ID")
-	return strconv.FormatUint(uint64(id), 10), err
-}
+// noGroups is all that can be done about such a user. Slurm gives the prolog no list of
+// groups, nss_slurm answers only inside a step, and the job has no process yet to take them from.
+const noGroups = "this node cannot look up user %s, so the prolog acted without supplementary groups: " +
+	"for data that needs one, run `stagefs stage` in the job, or have the node's name service fixed so that `id %[1]s` works outside a job"
 
 // Prolog leases and starts staging what the job asks for, as its user, and waits for the data up to wait.
 func (h Hooks) Prolog(ctx context.Context, wait time.Duration) error {
@@ -51,15 +47,22 @@ func (h Hooks) Prolog(ctx context.Context, wait time.Duration) error {
 	}
 	store := storeBeside(h.Client.Socket())
 	refs := Requests(h.Getenv("SLURM_JOB_COMMENT"), h.Getenv("SLURM_JOB_EXTRA"))
-	if len(refs) == 0 {
-		return store.remove(job) // a requeued job keeps its ID
+	if len(refs) == 0 && job.component == "" {
+		_, err := store.remove(job) // a requeued job keeps its ID
+		return err
 	}
 	// An empty Actor would be root itself.
 	uid, err := h.number("SLURM_JOB_UID")
 	if err != nil {
 		return err
 	}
-	request := api.StageRequest{Job: job, Prompt: true, Actor: api.Actor{User: strconv.FormatUint(uint64(uid), 10)}}
+	if len(refs) == 0 {
+		return store.write(job, uid, nil) // so that another component's epilog knows of this one
+	}
+	request := api.StageRequest{Job: job.leader, Prompt: true, Actor: api.Actor{User: strconv.FormatUint(uint64(uid), 10)}}
+	if job.component != "" {
+		request.Components = []string{job.component}
+	}
 	if gid, err := h.number("SLURM_JOB_GID"); err == nil {
 		request.GID = &gid
 	}
@@ -80,9 +83,18 @@ func (h Hooks) Prolog(ctx context.Context, wait time.Duration) error {
 			outcomes[i] = h.stage(ctx, request, refs[i], wait)
 		})
 	}
+	lookup, cancel := context.WithTimeout(ctx, max(wait, leastPatience))
+	defer cancel()
+	groupsUnknown := h.GroupsUnknown(lookup, request.User)
 	requests.Wait()
+	if groupsUnknown {
+		outcomes[0].Warning = text.Raw(fmt.Sprintf(noGroups, request.User))
+	}
 	err = store.write(job, uid, outcomes)
 	for _, o := range outcomes {
+		if o.Warning != "" {
+			h.Log(fmt.Sprintf("job %s: %s", job, o.Warning))
+		}
 		result := string(o.State)
 		if o.Problem != "" {
 			result = text.Printable(o.Problem)
@@ -144,11 +156,11 @@ func (h Hooks) stage(ctx context.Context, request api.StageRequest, ref string, 
 
 // TaskProlog writes the lines that give a task its paths, and tell its user what went wrong.
 func (h Hooks) TaskProlog(ctx context.Context, out io.Writer) error {
-	job, err := h.job()
+	leader, err := h.id("SLURM_JOB_ID")
 	if err != nil {
 		return err
 	}
-	outcomes, err := storeBeside(h.Client.Socket()).read(job)
+	outcomes, err := storeBeside(h.Client.Socket()).readForTask(leader, h.Step)
 	if err != nil {
 		return err
 	}
@@ -184,15 +196,26 @@ func (h Hooks) TaskProlog(ctx context.Context, out io.Writer) error {
 
 // Epilog ends the job's leases and logs the traffic of its versions.
 // It goes by the job's ID alone, since a user can change the comment in mid-job.
+// The leases of a heterogeneous job end with the last of its components on this node.
 func (h Hooks) Epilog(ctx context.Context) error {
 	job, err := h.job()
 	if err != nil {
 		return err
 	}
-	removal := storeBeside(h.Client.Socket()).remove(job)
+	othersRemain, err := storeBeside(h.Client.Socket()).remove(job)
 	ctx, cancel := context.WithTimeout(ctx, epilogPatience)
 	defer cancel()
-	released, err := h.Client.Release(ctx, api.ReleaseRequest{Job: job})
+	if job.String() != job.leader { // a process may have been given the component's own ID
+		err = errors.Join(err, h.release(ctx, job, api.ReleaseRequest{Job: job.component}))
+	}
+	if othersRemain {
+		return err
+	}
+	return errors.Join(err, h.release(ctx, job, api.ReleaseRequest{Job: job.leader, Component: job.component}))
+}
+
+func (h Hooks) release(ctx context.Context, job jobID, request api.ReleaseRequest) error {
+	released, err := h.Client.Release(ctx, request)
 	if err != nil {
 		err = fmt.Errorf("job %s: its leases, if any, are left to expire: %w", job, err)
 	}
@@ -204,5 +227,5 @@ func (h Hooks) Epilog(ctx context.Context) error {
 		h.Log(fmt.Sprintf("job %s: released %s: %s (hit_bytes=%d miss_bytes=%d)",
 			job, text.Printable(name), v.Summary(), v.Traffic.HitBytes, v.Traffic.MissBytes))
 	}
-	return errors.Join(err, removal)
+	return err
 }

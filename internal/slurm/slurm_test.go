@@ -1,6 +1,7 @@
 package slurm
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"regexp"
@@ -83,7 +84,12 @@ func newJob(t *testing.T, socket, comment string) *job {
 		"SLURM_JOB_ID": "17", "SLURM_JOB_UID": strconv.Itoa(j.uid), "SLURM_JOB_GID": "55",
 		"SLURM_JOB_COMMENT": comment, "SLURM_JOB_WORK_DIR": "/nas/me",
 	}
-	j.Hooks = Hooks{api.NewClient(socket), func(name string) string { return j.env[name] }, func(line string) { j.log = append(j.log, line) }}
+	j.Hooks = Hooks{
+		Client:        api.NewClient(socket),
+		Getenv:        func(name string) string { return j.env[name] },
+		Log:           func(line string) { j.log = append(j.log, line) },
+		GroupsUnknown: func(context.Context, string) bool { return false },
+	}
 	return j
 }
 
@@ -136,7 +142,7 @@ print stagefs: ./slow: disk full
 	if got := j.start(time.Second); got != want {
 		t.Errorf("the task prolog printed\n%s\nwant\n%s", got, want)
 	}
-	file := storeBeside(d.Socket).file("17")
+	file := storeBeside(d.Socket).file(jobID{leader: "17"})
 	var st syscall.Stat_t
 	if err := syscall.Stat(file, &st); err != nil || int(st.Uid) != j.uid || st.Mode&0o777 != 0o400 {
 		t.Errorf("the outcome has owner %d and mode %o: %v", st.Uid, st.Mode, err)
