@@ -239,3 +239,37 @@ func TestRecheckReachesContainers(t *testing.T) {
 		})
 	}
 }
+
+// The kernel shares a file's attributes and ACL among users, so one user's answer must never serve another.
+func TestUsersOfOneContainerKeepTheirOwnVerdicts(t *testing.T) {
+	n := startRootNode(t, sealedConfig)
+	root := n.stageForContainers()
+	n.wantSealed("data", true)
+	c := n.startContainer(root)
+	n.own("data/v1/secret", 0o640)
+	n.own("data/v1/sleep", 0o750)
+	var readers sync.WaitGroup
+	for range 3 {
+		n.Run("recheck").Want(t, 0)
+		for _, reader := range []struct {
+			user harness.User
+			want string
+		}{{labOwner, "secret"}, {labMember, "secret"}, {labStranger, labRefused}, {labGuest, labRefused}} {
+			readers.Go(func() {
+				for range 100 {
+					if seen := labTry(reader.user, "read", c.path(0, "secret")); seen != reader.want {
+						t.Errorf("user %d reads %q, want %q", reader.user.UID, seen, reader.want)
+						return
+					}
+				}
+			})
+		}
+		readers.Wait()
+	}
+	var member, stranger error
+	asLabUser(labMember, func() { member = unix.Access(c.path(0, "sleep"), unix.X_OK) })
+	asLabUser(labStranger, func() { stranger = unix.Access(c.path(0, "sleep"), unix.X_OK) })
+	if member != nil || stranger == nil {
+		t.Errorf("running a program of the lab gives its member %v, and a stranger %v", member, stranger)
+	}
+}
