@@ -13,6 +13,7 @@ linters:
     - depguard
     - durationcheck
     - errorlint
+    - forbidigo
     - misspell
     - nolintlint
     - unconvert
@@ -24,7 +25,22 @@ linters:
       # System call numbers and structure fields change type between architectures.
       - linters: [unconvert]
         source: 'Nlink|Blksize|Bsize|Frsize|\.Type\b|\.Dev\b|\.Rdev\b|\.Sec\b|\.Nsec\b'
+      # Only the packages that are given paths of a source are kept to the resolver.
+      - linters: [forbidigo]
+        path-except: '^(internal/(source|publish|catalog|access|archive)|stager|daemon/places)'
+      - linters: [forbidigo]
+        path: '_test\.go$|^internal/source/open\.go$'
+      # It writes by path, each time after Source.CheckOutside.
+      - linters: [forbidigo]
+        path: '^internal/publish/write\.go$'
+      # These name a file in /proc, or an open one.
+      - linters: [forbidigo]
+        source: '"/proc/|AT_EMPTY_PATH'
   settings:
+    forbidigo:
+      forbid:
+        - pattern: '^(os\.(Open.*|Stat|Lstat|ReadDir|ReadFile|Readlink|DirFS)|filepath\.(EvalSymlinks|Walk.*|Glob)|(unix|syscall)\.(AT_FDCWD|Open|Openat2?|Stat|Lstat|Statx|Fstatat|Statfs|Access|Faccessat2?|Readlink.*|Getxattr|Listxattr))$'
+          msg: a link or a bind mount could lead it into the daemon's own mount; use internal/source/open.go
     errorlint:
       comparison: false # system calls return bare errno values
     misspell:

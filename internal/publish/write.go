@@ -55,6 +55,7 @@ func (u *audience) narrow(a *manifest.Attr, need uint32) {
 type writer struct {
 	ctx      context.Context
 	who      source.Identity
+	source   *source.Source
 	gen      *cache.Generation
 	dir      string
 	audience audience
@@ -73,7 +74,7 @@ type writer struct {
 // path is the way to the version, whose directories count for who may read it.
 func Write(ctx context.Context, who source.Identity, gen *cache.Generation, tree *source.Tree, path, dir string, data bool) (r Result, err error) {
 	w := &writer{
-		ctx: ctx, who: who, gen: gen, linked: map[uint64][]manifest.Piece{},
+		ctx: ctx, who: who, source: tree.Source, gen: gen, linked: map[uint64][]manifest.Piece{},
 		audience: audience{everyone: tree.Source.Shared(), group: tree.Source.Shared(), gid: -1},
 		head:     Head{Format: Format, Source: text.Raw(tree.Real), Access: access(tree.Source)},
 	}
@@ -86,6 +87,9 @@ func Write(ctx context.Context, who source.Identity, gen *cache.Generation, tree
 	}
 	filled := w.fill(data)
 	err = who.Do(func() (err error) {
+		if err := errors.Join(w.source.CheckOutside(w.dir), w.source.CheckOutside(dir)); err != nil {
+			return writeError(err)
+		}
 		defer os.RemoveAll(w.dir)
 		if err = filled; err == nil {
 			r.Mode, err = w.open()
@@ -107,6 +111,9 @@ func (w *writer) begin(tree *source.Tree, path, dir string) error {
 	above, err := tree.Above(path)
 	for i := range above {
 		w.audience.narrow(&above[i], unix.X_OK)
+	}
+	if err == nil {
+		err = w.source.CheckOutside(dir) // a link may have appeared while the version was staged
 	}
 	if err == nil {
 		err = makeParents(filepath.Dir(dir))
@@ -158,6 +165,9 @@ func makeParents(dir string) error {
 // create opens a file as the publisher. Writes through it keep that identity.
 func (w *writer) create(name string) (f *os.File, err error) {
 	err = w.who.Do(func() error {
+		if err := w.source.CheckOutside(w.dir); err != nil {
+			return err
+		}
 		f, err = os.OpenFile(filepath.Join(w.dir, name), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 		return err
 	})

@@ -13,7 +13,6 @@ import (
 
 	"stagefs/internal/fault"
 	"stagefs/internal/manifest"
-	"stagefs/internal/text"
 )
 
 const (
@@ -171,9 +170,9 @@ func (t *Tree) Judge(path string) (Rights, manifest.Attr, error) {
 	}
 	// All questions go through one descriptor, so that the answers are about one file.
 	t.Ops[OpStat].Add(1)
-	fd, err := t.openToJudge(path)
+	fd, err := t.OpenMounted(path)
 	if err != nil {
-		return 0, manifest.Attr{}, refusal(err)
+		return 0, manifest.Attr{}, refusal(Error("find", path, err))
 	}
 	defer unix.Close(fd)
 	st, err := statx(fd, "", RecheckFlags)
@@ -199,26 +198,6 @@ func (t *Tree) Judge(path string) (Rights, manifest.Attr, error) {
 		return rights, now, refusal(err)
 	}
 	return rights, now, nil
-}
-
-// openToJudge returns an O_PATH descriptor of what the NAS has at a path. Only with O_DIRECTORY does such an open
-// set off an automount. Without it, one that has expired shows autofs's own directory, which is open to all.
-func (t *Tree) openToJudge(path string) (int, error) {
-	const flags = unix.O_PATH | unix.O_NOFOLLOW | unix.O_CLOEXEC
-	fd, err := openReal(path, flags|unix.O_DIRECTORY)
-	if errors.Is(err, unix.ENOTDIR) {
-		fd, err = openReal(path, flags)
-		return fd, Error("find", path, err)
-	}
-	if err != nil {
-		return -1, Error("find", path, err)
-	}
-	var fs unix.Statfs_t
-	if unix.Fstatfs(fd, &fs) == nil && fs.Type == unix.AUTOFS_SUPER_MAGIC { // on autofs the call cannot fail
-		_ = unix.Close(fd)
-		return -1, fault.Unavailable.Errorf("nothing is mounted at %s; check the automounter", text.Printable(path))
-	}
-	return fd, nil
 }
 
 // Reach returns nil if the thread's identity can follow a path, links and all.

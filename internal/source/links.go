@@ -35,6 +35,14 @@ type resolver struct {
 // Resolve returns the real path of an absolute one. It may block on the NAS, but never on the daemon's own mount.
 func (s *Set) Resolve(path string) (string, error) { return (&resolver{set: s}).resolve("/", path) }
 
+// CheckOutside returns ErrOwnDirectory if a path, which need not exist, now leads into the daemon's own directories.
+func (s *Source) CheckOutside(path string) error {
+	if _, err := s.set.Resolve(path); errors.Is(err, ErrOwnDirectory) {
+		return err
+	}
+	return nil
+}
+
 // step looks up the last name of a real path, and returns its target if it is a link.
 func (r *resolver) step(path string) (target string, isLink bool, err error) {
 	dirfd, err := openReal(filepath.Dir(path), lookupFlags)

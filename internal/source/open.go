@@ -1,6 +1,6 @@
 package source
 
-// This file has the only system calls of the package that take a path; .golangci.yml holds that.
+// This file has the only calls that open or describe a path of a source; .golangci.yml holds that.
 //
 // The daemon must never wait on its own mount: a thread that does so cannot be killed, and keeps
 // a successor from taking over. So the kernel follows no link for it. The resolver does, a name
@@ -168,6 +168,14 @@ func (t *Tree) OpenMounted(path string) (int, error) {
 	if err != nil {
 		return -1, err
 	}
-	fd, err = set.open(path, lookupFlags)
-	return fd, set.orUnmounted(path, err)
+	if fd, err = set.open(path, lookupFlags); err != nil {
+		return -1, set.orUnmounted(path, err)
+	}
+	// autofs's own directory is open to all, and says nothing of who may enter the NAS's.
+	var fs unix.Statfs_t
+	if unix.Fstatfs(fd, &fs) == nil && fs.Type == unix.AUTOFS_SUPER_MAGIC {
+		_ = unix.Close(fd)
+		return -1, errUnmounted
+	}
+	return fd, nil
 }
