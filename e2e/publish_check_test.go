@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"os"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -128,4 +130,37 @@ func TestPublishWarnsOfASourceThatCanBeWritten(t *testing.T) {
 	wantSame(t, "no write permission", warns(base+"/closed"), false)
 	wantSame(t, "a snapshot", warns(base+"/.snapshot/monday"), false)
 	wantSame(t, "a read-only mount", warns("d@v1"), false)
+}
+
+func TestReaderDoesNotWaitForTheFullCheck(t *testing.T) {
+	t.Parallel()
+	publisher := startNode(t, unsealedConfig)
+	flat := testtree.Flat{Files: 40, Size: 30_000, PerDir: 20}
+	succeed(t, flat.Write(publisher.source("d")))
+	publisher.publish("d", "--data")
+	layFiles(t, publisher.source("d"), map[string]string{flat.Path(7): "new"})
+	peer := publisher.startCheckingPeer(fullCheck)
+
+	var checking atomic.Bool
+	held := make(chan struct{})
+	resume := sync.OnceFunc(func() { close(held) })
+	defer resume()
+	peer.nas.BeforeRead(func(path string, _ int64) {
+		if strings.HasSuffix(path, "/manifest") {
+			checking.Store(true)
+			<-held
+		}
+	})
+	peer.nas.Reset()
+	peer.stage("d", "--no-wait", "--lease", "job")
+	harness.Eventually(t, "the check reads the manifest", checking.Load)
+	wantFileContent(t, peer.mounted("d", flat.Path(7)), "new")
+	succeed(t, flat.CheckFile(peer.mounted("d"), 8))
+	wantSame(t, "opens of packs during the check", peer.nas.Opens("published/d/v1/pack-000001"), 0)
+
+	peer.nas.Reset()
+	resume()
+	wantSame(t, "differing files", peer.stage("d").Publication.DifferingFiles, 1)
+	wantSame(t, "opens of source files after the check", peer.nas.Opens("sets"), 0)
+	peer.wantSameAsSource("d")
 }
