@@ -1,8 +1,12 @@
 package e2e
 
 import (
+	"fmt"
 	"os"
+	"strings"
+	"sync"
 	"testing"
+	"time"
 
 	"stagefs/internal/testkit/harness"
 	"stagefs/internal/testkit/testenv"
@@ -85,4 +89,87 @@ func TestAccessWhereAttributesNeedReadPermission(t *testing.T) {
 		}
 		n.compareAccess(name, probes)
 	}
+}
+
+func TestAccessUnderAllSquash(t *testing.T) {
+	testenv.NeedRoot(t)
+	t.Parallel()
+	n := startMixedNode(t, noPrefetchConfig+sealedConfig)
+	n.nas.SetAllSquash(labOwner.UID)
+	stagers := map[string]*harness.User{"guest": &labGuest, "owner": &labOwner, "root": {}, "unstaged": nil}
+	for name, stager := range stagers {
+		dir := "sets/" + name + "/v1/"
+		for _, file := range []string{"dir/file", "denied"} {
+			n.write(dir+file, "data")
+			n.own(dir+file, 0o600)
+		}
+		n.own(dir+"dir", 0o700)
+		n.nas.Deny(dir+"denied", labStranger.UID)
+		if stager != nil {
+			n.RunAs(*stager, "stage", name+"@v1").Want(t, 0, `access = "server"`)
+		}
+	}
+	for _, restart := range []bool{false, true} {
+		if restart {
+			n.Restart()
+		}
+		for name := range stagers {
+			n.wantRead(labStranger, n.Path(name, "v1/dir/file"), "data")
+			n.wantRead(labGuest, n.Path(name, "v1/denied"), "data")
+			n.wantRead(labStranger, n.Path(name, "v1/denied"), labRefused)
+			if status := n.status(name); status.Served == "sealed" || len(status.Warnings) != 1 {
+				t.Errorf("%s is served %s, with the warnings %q", name, status.Served, status.Warnings)
+			}
+		}
+	}
+	n.RunAs(labGuest, "verify", "guest@v1").Want(t, 0)
+}
+
+// readInContainer binds a version as a container runtime does, and reads a file there with no supplementary group.
+func (n *node) readInContainer(u harness.User, version, file string) string {
+	n.t.Helper()
+	const script = `mount --bind "$1" "$2" && exec setpriv --reuid "$3" --regid "$4" --clear-groups cat "$2/$5"`
+	r := harness.Run(n.t, harness.Command{Program: "unshare", Args: []string{
+		"--mount", "sh", "-c", script, "sh", version, testenv.TempDir(n.t), fmt.Sprint(u.UID), fmt.Sprint(u.GID), file,
+	}})
+	if strings.Contains(r.Stderr, "cat: ") {
+		return labRefused
+	}
+	r.Want(n.t, 0)
+	return r.Stdout
+}
+
+func TestAccessFromAContainerWithoutGroups(t *testing.T) {
+	testenv.NeedRoot(t)
+	testenv.NeedProgram(t, "unshare")
+	testenv.NeedProgram(t, "setpriv")
+	t.Parallel()
+	n := startMixedNode(t, "recheck_after = \"100ms\"\n")
+	stage := func(n *node, dataset string, u harness.User) (read func() string) {
+		n.write("sets/"+dataset+"/v1/file", "data")
+		dir := n.nas.BackingPath("sets", dataset, "v1")
+		n.must(os.Chown(dir, 0, int(u.Groups[0])), os.Chmod(dir, 0o750))
+		n.RunAs(u, "stage", dataset+"@v1").Want(n.t, 0)
+		return func() string { return n.readInContainer(u, n.Path(dataset, "v1"), "file") }
+	}
+	// Linux systems have an account with the user and group 1.
+	member := stage(n, "member", harness.User{UID: 1, GID: 4106, Groups: []uint32{1}})
+	former := stage(n, "former", harness.User{UID: 1, GID: 4106, Groups: []uint32{labGroup}})
+	noAccount := harness.User{UID: 4106, GID: 4106, Groups: []uint32{labGroup}}
+	job, err := harness.Command{Program: "sleep", Args: []string{"120"}, User: &noAccount}.Cmd(t.Context())
+	n.must(err)
+	n.must(job.Start())
+	endJob := sync.OnceFunc(func() {
+		_ = job.Process.Kill()
+		_ = job.Wait() // it reports the kill
+	})
+	defer endJob()
+	inJob := stage(n, "job", noAccount)
+
+	time.Sleep(1500 * time.Millisecond) // a grant stays in the ACL for a second at least
+	wantSame(t, "a member's read", member(), "data")
+	wantSame(t, "the read of a job without an account", inJob(), "data")
+	harness.Eventually(t, "a former member to be refused", func() bool { return former() == labRefused })
+	endJob()
+	harness.Eventually(t, "the job's groups to count no more", func() bool { return inJob() == labRefused })
 }

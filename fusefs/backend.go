@@ -103,6 +103,15 @@ type Replaceable interface {
 	Current() bool
 }
 
+// Doubter is a Version whose source may allow more than its modes say. The kernel asks for a node's attributes once
+// more before it refuses anyone, so that is the moment to find out.
+type Doubter interface {
+	// Doubts reports whether a node's mode may refuse a user whom the source admits. It must not wait.
+	Doubts(uid uint32, n cache.Node) bool
+	// CheckMode asks the source. If that admits the caller, the node is Judged from then on.
+	CheckMode(ctx context.Context, c Caller, n *cache.Node)
+}
+
 // The results by which requests are counted.
 const (
 	Hit = iota

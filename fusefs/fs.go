@@ -219,6 +219,7 @@ func (fs *fileSystem) GetAttr(cancel <-chan struct{}, in *fuse.GetAttrIn, out *f
 	if !status.Ok() {
 		return status
 	}
+	fs.checkMode(cancel, &in.InHeader, &f)
 	if fs.gated(&f.Node) {
 		fs.admit(cancel, &in.InHeader, f.Version)
 	} else if fs.isNodeGate(&f, &f.Node) && in.Flags()&fuse.FUSE_GETATTR_FH == 0 { // a read of an open file needs no verdict

@@ -31,6 +31,19 @@ func (fs *fileSystem) admit(cancel <-chan struct{}, h *fuse.InHeader, gate Gate)
 	}
 }
 
+// checkMode has the source confirm a mode by which the caller may be about to be refused.
+func (fs *fileSystem) checkMode(cancel <-chan struct{}, h *fuse.InHeader, f *file) {
+	doubter, ok := f.Version.(Doubter)
+	if !ok || h.Uid == 0 || !doubter.Doubts(h.Uid, f.Node) {
+		return
+	}
+	n := f.Node // a copy, so that the common case allocates nothing
+	_ = fs.wait(cancel, h, func(ctx context.Context, c Caller) error {
+		doubter.CheckMode(ctx, c, &n)
+		return nil
+	})
+}
+
 // allow applies the source's verdict, where the node needs one.
 func (fs *fileSystem) allow(cancel <-chan struct{}, h *fuse.InHeader, f *file, n *cache.Node, want Rights) fuse.Status {
 	if h.Uid == 0 || !f.Judged(*n, want) {

@@ -50,7 +50,8 @@ type Options struct {
 
 // Authority makes the gates and guards of one mount.
 type Authority struct {
-	opt Options
+	opt      Options
+	accounts accounts
 	// coarseNow is the time of the last sweep or command, in Unix nanoseconds. Verdicts run out by it, which
 	// keeps the reading of a clock out of every lookup and open.
 	coarseNow atomic.Int64
@@ -58,7 +59,7 @@ type Authority struct {
 
 // New returns an Authority. Its owner must sweep each gate and guard several times a second.
 func New(opt Options) *Authority {
-	a := &Authority{opt: opt}
+	a := &Authority{opt: opt, accounts: accounts{lookUp: source.AccountGroups, running: source.Identity.Running}}
 	a.tick(opt.Now())
 	return a
 }

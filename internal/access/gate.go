@@ -195,8 +195,8 @@ func (g *Gate) question(who source.Identity) *question {
 	started := g.authority.opt.Spawn(func(ctx context.Context) {
 		ctx, cancel := context.WithTimeout(ctx, questionLimit)
 		defer cancel()
-		rights, err := g.judge(ctx, who)
-		g.finish(q, who, rights&AllRights, err)
+		judged, rights, err := g.judgeUser(ctx, who)
+		g.finish(q, judged, rights&AllRights, err)
 	})
 	if !started {
 		g.finish(q, who, 0, context.Canceled)

@@ -44,7 +44,7 @@ func newAuthority(t *testing.T) (*Authority, *testClock) {
 	clock := &testClock{}
 	var workers sync.WaitGroup
 	t.Cleanup(workers.Wait)
-	return New(Options{
+	authority := New(Options{
 		Shared:       true,
 		RecheckAfter: func() time.Duration { return life },
 		Now:          clock.now,
@@ -52,7 +52,10 @@ func newAuthority(t *testing.T) (*Authority, *testClock) {
 			workers.Go(func() { work(t.Context()) })
 			return true
 		},
-	}), clock
+	})
+	authority.accounts.lookUp = func(context.Context, uint32) ([]int, error) { return nil, nil }
+	authority.accounts.running = func(source.Identity) bool { return false }
+	return authority, clock
 }
 
 type answer struct {

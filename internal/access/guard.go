@@ -16,17 +16,20 @@ import (
 
 // Stored is what a guard keeps across restarts, so that its users can read while the source is down.
 type Stored struct {
-	PerUser  bool
-	Grants   []Grant
-	Verdicts []Verdict
+	PerUser      bool
+	ModesMislead bool `json:",omitempty"`
+	Grants       []Grant
+	Verdicts     []Verdict
 }
 
-// Hooks are a guard's calls to its owner. Both are required, and neither is called with a lock held.
+// Hooks are a guard's calls to its owner. All are required, and none is called with a lock held.
 type Hooks struct {
 	// Expire makes the kernel read the grants again.
 	Expire func()
 	// Changed says that Stored has something new to save.
 	Changed func()
+	// Unseal makes the kernel forget the nodes that it has, since they need verdicts from now on. It may wait for the mount.
+	Unseal func()
 }
 
 // Guard is the gate and the verdicts of one generation. It has the methods of fusefs.Version that concern access.
@@ -37,6 +40,10 @@ type Guard struct {
 	gate      *Gate
 	verdicts  verdictTable
 	perUser   atomic.Bool
+
+	modesMislead atomic.Bool
+	// confirmedModes has the nodes that the source refuses a user just as their modes do.
+	confirmedModes verdictTable
 }
 
 // Guard returns the guard of a generation. The path is the source's as the template gives it, links and all: a user
@@ -52,6 +59,7 @@ func (a *Authority) Guard(v *stager.Version, path string, stored Stored, hooks H
 		asking:    map[uint32]*question{},
 	}
 	g.perUser.Store(stored.PerUser)
+	g.modesMislead.Store(stored.ModesMislead)
 	for _, verdict := range stored.Verdicts {
 		g.verdicts.put(verdict, g.verdicts.epoch())
 	}
@@ -60,7 +68,7 @@ func (a *Authority) Guard(v *stager.Version, path string, stored Stored, hooks H
 
 // Stored returns what is to be saved.
 func (g *Guard) Stored() Stored {
-	stored := Stored{PerUser: g.PerUser(), Verdicts: g.verdicts.some(maxStoredVerdicts)}
+	stored := Stored{PerUser: g.PerUser(), ModesMislead: g.ModesMislead(), Verdicts: g.verdicts.some(maxStoredVerdicts)}
 	for _, e := range g.gate.entries() {
 		stored.Grants = append(stored.Grants, e.Grant)
 	}
@@ -88,6 +96,7 @@ func (g *Guard) Expire() { g.gate.hooks.Expire() }
 // Revoke forgets all grants and verdicts, so that the source's present permissions apply at once.
 func (g *Guard) Revoke() {
 	g.verdicts.revoke()
+	g.confirmedModes.revoke()
 	g.gate.Revoke()
 }
 
@@ -111,9 +120,6 @@ func (g *Guard) HasGrant(uid uint32) bool {
 func (g *Guard) KnownTo(who source.Identity) bool {
 	return g.authority.exempt(who) || g.HasGrant(who.UID)
 }
-
-// Identity returns who a reader is to the source. If its process has gone, the groups are those of its grant.
-func (g *Guard) Identity(caller fusefs.Caller) source.Identity { return g.gate.identity(caller) }
 
 // Admit returns nil if who may list and enter the version.
 func (g *Guard) Admit(ctx context.Context, who source.Identity) error {

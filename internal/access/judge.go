@@ -17,7 +17,7 @@ func (g *Guard) Judged(n cache.Node, want fusefs.Rights) bool {
 	if !g.authority.opt.Shared || n.Serial == cache.Root {
 		return false
 	}
-	perUser := g.PerUser()
+	perUser := g.JudgesAll()
 	switch want {
 	case fusefs.Stat:
 		behindLink := n.Via != ""
@@ -40,13 +40,13 @@ func (g *Guard) Verdict(uid uint32, n cache.Node) (fusefs.Rights, bool) {
 
 // Judge asks the source for a reader's rights to a node.
 func (g *Guard) Judge(ctx context.Context, caller fusefs.Caller, n *cache.Node) fusefs.Rights {
-	return g.judge(ctx, g.Identity(caller), n)
+	return g.judge(ctx, g.gate.identity(caller), n)
 }
 
 // verdictOn returns the verdict on the node itself, or else on its class.
 func (g *Guard) verdictOn(uid uint32, n *cache.Node) (Verdict, bool) {
 	verdict, ok := g.verdicts.get(verdictKey{uid: uid, serial: n.Serial})
-	if ok || g.PerUser() {
+	if ok || g.JudgesAll() {
 		return verdict, ok
 	}
 	return g.verdicts.get(verdictKey{uid: uid, class: n.Class})
@@ -58,7 +58,7 @@ func (g *Guard) judge(ctx context.Context, who source.Identity, n *cache.Node) f
 		return 0
 	}
 	epoch := g.verdicts.epoch()
-	c := nodeCase{who: who, node: n, perUser: g.PerUser()}
+	c := nodeCase{who: who, node: n, perUser: g.JudgesAll(), modesMislead: g.ModesMislead()}
 	c.earlier, c.hasEarlier = g.verdictOn(who.UID, n)
 
 	patience := longWait
@@ -67,11 +67,7 @@ func (g *Guard) judge(ctx context.Context, who source.Identity, n *cache.Node) f
 	}
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	request := source.Request{Who: who, Op: source.OpOpen, Count: 3}
-	c.answer, c.err = source.Call(ctx, g.version.Source, request, func() (nodeAnswer, error) {
-		rights, attr, err := g.version.Tree().Judge(where.Real)
-		return nodeAnswer{rights: fusefs.Rights(rights), attr: attr}, err
-	})
+	c.answer, c.err = g.askAsUser(ctx, who, where.Real)
 
 	verdict, keep := c.decide(g.authority.opt.Now(), g.authority.opt.RecheckAfter())
 	if !keep {
@@ -84,6 +80,35 @@ func (g *Guard) judge(ctx context.Context, who source.Identity, n *cache.Node) f
 	return verdict.Rights
 }
 
+// askAsUser asks about a path as a process and, if that is refused, with all of its user's groups.
+func (g *Guard) askAsUser(ctx context.Context, who source.Identity, path string) (nodeAnswer, error) {
+	answer, err := g.ask(ctx, who, path)
+	want := fusefs.Read
+	if answer.attr.IsDir() {
+		want = AllRights
+	}
+	if err != nil || answer.rights&want == want {
+		return answer, err
+	}
+	wider, ok, err := g.gate.widen(ctx, who)
+	if !ok {
+		return answer, err
+	}
+	second, err := g.ask(ctx, wider, path)
+	if err == nil && second.rights&answer.rights != answer.rights {
+		return answer, nil // one of the other groups is denied
+	}
+	return second, err
+}
+
+func (g *Guard) ask(ctx context.Context, who source.Identity, path string) (nodeAnswer, error) {
+	request := source.Request{Who: who, Op: source.OpOpen, Count: 3}
+	return source.Call(ctx, g.version.Source, request, func() (nodeAnswer, error) {
+		rights, attr, err := g.version.Tree().Judge(path)
+		return nodeAnswer{rights: fusefs.Rights(rights), attr: attr}, err
+	})
+}
+
 // nodeAnswer is what the source says of the file that is at a node's path now.
 type nodeAnswer struct {
 	rights fusefs.Rights
@@ -92,13 +117,14 @@ type nodeAnswer struct {
 
 // nodeCase is all that a verdict on a node rests on.
 type nodeCase struct {
-	who        source.Identity
-	node       *cache.Node
-	perUser    bool
-	earlier    Verdict
-	hasEarlier bool
-	answer     nodeAnswer
-	err        error // the source gave no answer
+	who          source.Identity
+	node         *cache.Node
+	perUser      bool
+	modesMislead bool
+	earlier      Verdict
+	hasEarlier   bool
+	answer       nodeAnswer
+	err          error // the source gave no answer
 }
 
 // decide returns the verdict, and whether to keep it for later.
@@ -117,6 +143,8 @@ func (c *nodeCase) decide(now time.Time, life time.Duration) (verdict Verdict, k
 	switch {
 	case replaced:
 		verdict.Rights &= c.earlier.Rights
+	case c.modesMislead && sameModeAndOwner(present, staged):
+		// The old mode bounds nothing, and the permissions seem untouched.
 	case rewritten(staged, present):
 		verdict.Rights &= formerRights(staged, present, c.who, c.earlier.Rights)
 	case speaksForClass:

@@ -81,7 +81,7 @@ func (g *Guard) RequireAll(ctx context.Context, who source.Identity, files bool)
 
 // allows makes the checks that a read through the mount would meet: the kernel's of the mode, and then the verdict.
 func (g *Guard) allows(ctx context.Context, who source.Identity, n *cache.Node, want fusefs.Rights) bool {
-	modeTells := n.Class == 0
+	modeTells := n.Class == 0 && !g.ModesMislead()
 	if modeTells && !permits(&n.Attr, who, want) {
 		return false
 	}

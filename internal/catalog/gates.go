@@ -134,11 +134,13 @@ func (c *Catalog) Recheck(ctx context.Context, caller Caller, req api.RefRequest
 			failed = g.save()
 		}
 		err = errors.Join(err, failed)
-		if g.guard.PerUser() {
+		if g.guard.JudgesAll() {
 			// Also if nothing differs now: the kernel may have the verdicts that were just revoked.
 			if failed := g.view.ApplyVerdicts(ctx); failed != nil {
 				err = errors.Join(err, fmt.Errorf("the earlier permissions of %s may still apply, on the host or in containers: %w; run recheck again", g, failed))
 			}
+		}
+		if g.guard.PerUser() {
 			result.PerUser = append(result.PerUser, text.Raw(g.name.Dataset+"@"+g.name.Version))
 		}
 	}

@@ -98,8 +98,8 @@ func (c *Catalog) register(data *cache.Generation, rec record, root manifest.Att
 	})
 	g.fetcher.SetPublicationUse(rec.publicationUse())
 	g.guard = c.authority.Guard(g.fetcher, g.origin,
-		access.Stored{PerUser: rec.PerUser, Grants: rec.Grants, Verdicts: rec.Verdicts},
-		access.Hooks{Expire: func() { g.view.ExpireGate() }, Changed: func() { g.unsaved.Store(true) }})
+		access.Stored{PerUser: rec.PerUser, ModesMislead: rec.ModesMislead, Grants: rec.Grants, Verdicts: rec.Verdicts},
+		access.Hooks{Expire: func() { g.view.ExpireGate() }, Changed: func() { g.unsaved.Store(true) }, Unseal: g.leaveToSource})
 	g.served = &servedGeneration{Guard: g.guard, g: g}
 	g.view = c.presenter.Add(data, fusefs.Entry{Dataset: g.name.Dataset, Name: g.name.Version}, c.layout.pathOf(g.name), g)
 	c.table.Add(lifecycle.Generation{
@@ -143,7 +143,22 @@ func (g *generation) Predecessors() (views []*present.View) {
 }
 
 // PerUser reports whether the source judges each access.
-func (g *generation) PerUser() bool { return g.guard.PerUser() }
+func (g *generation) PerUser() bool { return g.guard.JudgesAll() }
+
+// misleadingModesWarning is for a generation whose guard has found that out.
+const misleadingModesWarning = "the NAS allows more than the owners and modes of this version say, as an all_squash export does, " +
+	`so it judges each user's first open of each file, and the version is not sealed; set access = "server" for its source`
+
+// leaveToSource takes a generation whose modes mislead out of the kernel's caches. Those of an open one last a second.
+func (g *generation) leaveToSource() {
+	g.c.log.Warn(misleadingModesWarning, "version", g.String())
+	if !g.frozen() || !g.view.Known() && g.view.Mode() != present.Sealed {
+		return
+	}
+	if err := g.view.ApplyVerdicts(g.c.ctx); err != nil {
+		g.c.log.Warn("the kernel may still apply a version's recorded modes; run stagefs recheck", "version", g.String(), "error", err)
+	}
+}
 
 // LastUsed returns when it was last staged or read.
 func (g *generation) LastUsed() time.Time { return time.Unix(0, g.lastUsed.Load()) }

@@ -57,6 +57,8 @@ type record struct {
 	PerUser  bool              `json:"per_user,omitempty"`
 	Grants   []access.Grant    `json:"grants,omitempty"`
 	Verdicts []access.Verdict  `json:"verdicts,omitempty"`
+
+	ModesMislead bool `json:"modes_mislead,omitempty"` // the source allows more than they say
 }
 
 func (rec *record) name() source.Name {
@@ -108,6 +110,7 @@ func (g *generation) write() error {
 	g.rec.LastUsed = g.LastUsed()
 	g.rec.setPublicationUse(g.fetcher.PublicationUse())
 	g.rec.PerUser, g.rec.Grants, g.rec.Verdicts = stored.PerUser, stored.Grants, stored.Verdicts
+	g.rec.ModesMislead = stored.ModesMislead
 	if len(warnings) > 0 {
 		g.rec.Warnings = raw(warnings)
 	}

@@ -228,6 +228,7 @@ func interrupted(err error) bool { return errors.Is(err, context.Canceled) || un
 // succeed records that all which the run picked is local.
 func (r *run) succeed(wasFrozen bool) {
 	g, c := r.g, r.g.c
+	g.guard.CheckModes(r.ctx, r.who)
 	g.guard.JudgeAhead(r.ctx, r.who)
 	justFrozen := g.frozen() && !wasFrozen
 	if justFrozen {

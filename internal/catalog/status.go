@@ -71,6 +71,9 @@ func (g *generation) status(who source.Identity, detail detail) api.Status {
 	if isOperator(who) || who.UID == g.rec.StagedBy.UID {
 		s.Warnings = warnings
 	}
+	if g.guard.ModesMislead() {
+		s.Warnings = append(slices.Clip(s.Warnings), misleadingModesWarning)
+	}
 	// That a version was not the one expected concerns only the user who expected it.
 	mismatch := is[*MismatchError](g.failure.err)
 	if mismatch && who.UID == g.failure.uid || !mismatch && g.failure.err != nil && s.State != api.Ready {

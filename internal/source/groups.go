@@ -1,0 +1,49 @@
+package source
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"slices"
+	"strconv"
+	"time"
+)
+
+// With returns the identity with these groups as well.
+func (id Identity) With(groups []int) Identity {
+	all := slices.Concat(id.Groups, groups)
+	slices.Sort(all)
+	id.Groups = slices.Compact(all)
+	return id
+}
+
+// InAll reports whether the identity belongs to each of the groups.
+func (id Identity) InAll(groups []int) bool {
+	return !slices.ContainsFunc(groups, func(gid int) bool { return !id.In(uint32(gid)) })
+}
+
+// AccountGroups returns the groups that a login would give a user now, or none if the name service has no such user.
+func AccountGroups(ctx context.Context, uid uint32) ([]int, error) {
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
+	// Its exit status adds nothing: for an unknown user it prints no group.
+	out, _ := exec.CommandContext(ctx, "/usr/bin/id", "-G", "--", strconv.FormatUint(uint64(uid), 10)).Output()
+	if ctx.Err() != nil {
+		return nil, fmt.Errorf("looking up the groups of user %d: %w; check the name service", uid, ctx.Err())
+	}
+	return numbers(string(out)), nil
+}
+
+// Running reports whether a process of the identity's user has all of its supplementary groups.
+func (id Identity) Running() bool {
+	entries, _ := os.ReadDir("/proc")
+	return slices.ContainsFunc(entries, func(e os.DirEntry) bool {
+		pid, err := strconv.ParseUint(e.Name(), 10, 32)
+		if err != nil {
+			return false
+		}
+		process, isUsers := ProcessIdentity(uint32(pid), id.UID, id.GID)
+		return isUsers && process.InAll(id.Groups)
+	})
+}
