@@ -1,14 +1,12 @@
 package publish
 
 import (
-	"errors"
 	"path/filepath"
 	"slices"
 	"strings"
 
-	"golang.org/x/sys/unix"
-
 	"stagefs/internal/manifest"
+	"stagefs/internal/source"
 )
 
 // writable finds a part of a version that can still be changed. Whether a mount is read-only takes
@@ -31,9 +29,9 @@ func (w *writable) offer(path string, a *manifest.Attr) {
 }
 
 // first returns a path under root that can be written, or "". It blocks on the NAS.
-func (w *writable) first(root string) string {
+func (w *writable) first(src *source.Source, root string) string {
 	for _, rel := range w.paths {
-		if path := filepath.Join(root, rel); !readOnly(path) {
+		if path := filepath.Join(root, rel); !readOnly(src, path) {
 			return path
 		}
 	}
@@ -42,16 +40,9 @@ func (w *writable) first(root string) string {
 
 // readOnly reports whether a path lies in a snapshot or on a read-only mount. A NAS shows its snapshots
 // inside a read-write mount, with the modes that the files had, so there only the directory's name tells.
-func readOnly(path string) bool {
+func readOnly(src *source.Source, path string) bool {
 	inSnapshot := slices.ContainsFunc(strings.Split(path, "/"), func(name string) bool {
 		return slices.Contains([]string{".snapshot", ".snapshots", ".snap", ".zfs"}, name)
 	})
-	if inSnapshot {
-		return true
-	}
-	var mount unix.Statfs_t
-	if err := unix.Statfs(path, &mount); err == nil && mount.Flags&unix.ST_RDONLY != 0 {
-		return true
-	}
-	return errors.Is(unix.Access(path, unix.W_OK), unix.EROFS) // as for a read-only subvolume
+	return inSnapshot || src.ReadOnly(path)
 }

@@ -100,7 +100,7 @@ func Write(ctx context.Context, who source.Identity, gen *cache.Generation, tree
 		if err != nil {
 			return writeError(err)
 		}
-		r.Packs, r.Writable = w.head.Packs, w.writable.first(tree.Real)
+		r.Packs, r.Writable = w.head.Packs, w.writable.first(tree.Source, tree.Real)
 		_, r.Distrust = Find(dir, tree, root.Attr)
 		return nil
 	})

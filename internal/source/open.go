@@ -10,6 +10,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"sync"
 
@@ -178,4 +179,22 @@ func (t *Tree) OpenMounted(path string) (int, error) {
 		return -1, errUnmounted
 	}
 	return fd, nil
+}
+
+// ReadOnly reports whether a path, links and all, is seen to lie on a read-only mount or subvolume.
+func (s *Source) ReadOnly(path string) bool {
+	real, err := s.set.Resolve(path)
+	if err != nil {
+		return false
+	}
+	fd, err := s.set.open(real, unix.O_PATH|unix.O_NOFOLLOW)
+	if err != nil {
+		return false
+	}
+	defer unix.Close(fd)
+	var mount unix.Statfs_t
+	if err := unix.Fstatfs(fd, &mount); err == nil && mount.Flags&unix.ST_RDONLY != 0 {
+		return true
+	}
+	return errors.Is(unix.Access("/proc/self/fd/"+strconv.Itoa(fd), unix.W_OK), unix.EROFS)
 }
