@@ -14,6 +14,7 @@ import (
 	"os/signal"
 	"runtime"
 	"runtime/debug"
+	"slices"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -109,6 +110,7 @@ func (d *daemon) start(ctx context.Context) (takenOver bool, err error) {
 		return false, err
 	}
 	d.config.Store(&cfg)
+	hadMount := slices.ContainsFunc(d.opt.Keeper.Names(), func(name string) bool { return name == fusefs.MainName || name == fusefs.StateName })
 	device, err := d.inherit()
 	if err != nil {
 		return false, err
@@ -160,6 +162,9 @@ func (d *daemon) start(ctx context.Context) (takenOver bool, err error) {
 	}, device)
 	if err != nil {
 		return false, err
+	}
+	if hadMount && !takenOver {
+		d.server.Warn("the mount at " + text.Printable(cfg.Mount) + " could not be taken over, so it was replaced, and what was open in it gives errors")
 	}
 	d.catalog.Start(d.server, takenOver)
 	d.control.start()

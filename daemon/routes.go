@@ -162,6 +162,9 @@ func (d *daemon) info() api.Info {
 			ServerAccess: s.ServerACL, FullCheck: s.FullCheck,
 		})
 	}
+	for _, warning := range d.server.Warnings() {
+		info.Warnings = append(info.Warnings, text.Raw(warning))
+	}
 	if err := d.health.check(d.store.Check, healthAge); err != nil {
 		info.Problems = append(info.Problems, text.Raw(err.Error()))
 	} else if usage.DiskFull {

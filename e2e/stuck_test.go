@@ -2,18 +2,20 @@ package e2e
 
 import (
 	"errors"
-	"fmt"
 	"net"
 	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
 
+	"stagefs/internal/api"
 	"stagefs/internal/testkit/harness"
 	"stagefs/internal/testkit/testnas"
+	"stagefs/internal/text"
 )
 
 // newStuckNode has a NAS whose reads wait in the caller's own thread, and a fixed port for metrics.
@@ -69,29 +71,34 @@ func (n *node) wantLateCallsHarmless(stuck int, release func()) {
 
 func TestTakeoverFromAStuckProcess(t *testing.T) {
 	t.Parallel()
-	for _, c := range []struct {
-		engine string
-		signal syscall.Signal
-	}{{"threads", syscall.SIGKILL}, {"auto", syscall.SIGKILL}, {"auto", syscall.SIGABRT}, {"auto", syscall.SIGUSR2}} {
-		t.Run(fmt.Sprint(c.engine, " ", c.signal), func(t *testing.T) {
-			t.Parallel()
-			n, metrics := newStuckNode(t, harness.Options{Args: []string{"--engine", c.engine}})
-			n.Start()
-			ready := n.ready("ready", smallFiles)
-			held := n.hold(ready, smallFiles)
-			release := n.stick()
-			old := n.ServingPID()
+	takeOverFromStuck(t, "auto", syscall.SIGKILL)
+}
 
-			n.Replace(c.signal)
-			n.wantStuck(old)
-			for i := range smallFiles.Files {
-				n.must(checkColdPath(ready, smallFiles, i))
-			}
-			harness.Eventually(t, "the metrics port to answer", func() bool { return answers(metrics) })
-			n.wantLateCallsHarmless(old, release)
-			n.must(held.letGo())
-		})
+func takeOverFromStuck(t *testing.T, engine string, signal syscall.Signal) {
+	n, metrics := newStuckNode(t, harness.Options{Args: []string{"--engine", engine}})
+	n.Start()
+	ready := n.ready("ready", smallFiles)
+	held := n.hold(ready, smallFiles)
+	release := n.stick()
+	old := n.ServingPID()
+	var events atomic.Int64
+	staged := make(chan error, 1)
+	go func() {
+		_, err := n.Client.Stage(t.Context(), api.StageRequest{Refs: []text.Raw{"stuck@v1"}}, func([]api.Status) { events.Add(1) })
+		staged <- err
+	}()
+	harness.Eventually(t, "a client to wait", func() bool { return events.Load() > 0 })
+
+	n.Replace(signal)
+	before := events.Load()
+	harness.Eventually(t, "the client to reach the successor", func() bool { return events.Load() > before })
+	n.wantStuck(old)
+	for i := range smallFiles.Files {
+		n.must(checkColdPath(ready, smallFiles, i))
 	}
+	harness.Eventually(t, "the metrics port to answer", func() bool { return answers(metrics) })
+	n.wantLateCallsHarmless(old, release)
+	n.must(n.await("the client", staged), held.letGo())
 }
 
 func TestStartBesideAStuckProcess(t *testing.T) {

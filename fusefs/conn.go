@@ -38,7 +38,6 @@ const (
 	notifyStore  = 4
 	notifyResend = 7
 
-	iocClone        = 0x8004e500
 	iocBackingOpen  = 0x4010e501
 	iocBackingClose = 0x4004e502
 
@@ -61,15 +60,13 @@ const (
 
 // conn is one connection to the kernel. go-fuse parses and answers each request,
 // and conn reads them itself: go-fuse's own loop can neither pause for a
-// successor nor read from a cloned descriptor.
+// successor nor note the requests that it has read.
 type conn struct {
 	server   *Server
 	protocol *fuse.ProtocolServer
 	fs       *fileSystem
-	device   int // as the keeper has it
-	// fd is read and answered. Where the kernel cannot resend it is a clone of
-	// device, so that a crash fails the requests that it lost, and hangs none.
-	fd int
+	device   int
+	id       uint32 // mainConn, or a sealed mount's generation
 
 	idle, readers   atomic.Int32
 	cores           int32
@@ -92,7 +89,7 @@ func (s *Server) newConn(device int, fs *fileSystem) *conn {
 		options.DisabledCapabilities = fuse.CAP_PASSTHROUGH
 	}
 	c := &conn{
-		server: s, protocol: fuse.NewProtocolServer(fs, options), fs: fs, device: device, fd: device,
+		server: s, protocol: fuse.NewProtocolServer(fs, options), fs: fs, device: device,
 		cores: int32(min(max(runtime.NumCPU(), 2), maxIdle)), ended: make(chan struct{}),
 	}
 	fs.conn = c
@@ -115,21 +112,15 @@ func (c *conn) greet() error {
 	return nil
 }
 
-// serve starts reading requests. A successor first replays INIT to go-fuse, and has lost requests sent again.
+// serve starts reading requests. A successor first replays INIT to go-fuse, and has lost requests sent again or fails them.
 func (c *conn) serve(inherited bool) {
 	state := c.server.state
 	c.protocol.HandleRequest([][]byte{state.init[:state.initSize.Load()]}, [][]byte{make([]byte, requestSize)})
 	_ = unix.SetNonblock(c.device, false) // a predecessor's pause
-	if !c.server.offers(fuse.CAP_HAS_RESEND) {
-		if clone, err := unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC, 0); err == nil {
-			if unix.IoctlSetPointerInt(clone, iocClone, c.device) == nil {
-				c.fd = clone
-			} else {
-				_ = unix.Close(clone)
-			}
-		}
-	} else if inherited {
+	if inherited && c.server.Resend() {
 		_ = c.notify(notification(notifyResend)) // a connection that has ended shows at the first read
+	} else if inherited {
+		c.server.ledger.failLost(c.id, c.device)
 	}
 	c.addReader()
 }
@@ -156,10 +147,16 @@ func (c *conn) read() {
 	// The kernel cannot fault a page in for a process that is being killed. It
 	// would fail the request that it was copying, and never send that again.
 	buffer.Page.Touch(buf)
+	next := unix.Read
+	if !c.server.Resend() {
+		slot := c.server.ledger.take(c.id)
+		defer c.server.ledger.give(slot)
+		next = slot.read
+	}
 	for {
 		n, err := 0, error(unix.EAGAIN)
 		if !c.pausing.Load() {
-			n, err = unix.Read(c.fd, in)
+			n, err = next(c.device, in)
 		}
 		if err != nil {
 			if !c.pausing.Load() && (errors.Is(err, unix.EINTR) || errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EAGAIN)) {
@@ -222,7 +219,13 @@ func (c *conn) handle(in, out []byte) {
 	if n == 0 {
 		n, _ = c.protocol.HandleRequest([][]byte{in}, reply[:])
 	}
-	if n == 0 || c.silent.Load() {
+	if n == 0 {
+		return
+	}
+	if c.silent.Load() {
+		if !c.server.Resend() {
+			abort(c.device, h.Unique) // the successor may be a release that keeps no ledger
+		}
 		return
 	}
 	if op == opInit {
@@ -231,9 +234,9 @@ func (c *conn) handle(in, out []byte) {
 	}
 	// An error here means that the request was withdrawn, or that the connection has ended.
 	if n <= len(reply[0]) {
-		_, _ = unix.Write(c.fd, out[:n])
+		_, _ = unix.Write(c.device, out[:n])
 	} else {
-		_, _ = unix.Writev(c.fd, [][]byte{reply[0], reply[1][:n-outHeaderSize]})
+		_, _ = unix.Writev(c.device, [][]byte{reply[0], reply[1][:n-outHeaderSize]})
 	}
 	c.server.opt.Observe(kindOf(op), time.Since(began))
 }
@@ -293,10 +296,10 @@ func (c *conn) notify(message []byte) error {
 }
 
 // pause stops reading, and waits until the deadline for the requests that have been read.
-// Those that are left get no answer from this process.
+// Those that are left are for the kernel to send again, or else fail.
 func (c *conn) pause(deadline time.Time) (drained bool) {
 	c.pausing.Store(true)
-	_ = c.use(func(int) error { return unix.SetNonblock(c.fd, true) })
+	_ = c.use(func(int) error { return unix.SetNonblock(c.device, true) })
 	for c.readers.Load() > 0 && (c.idle.Load() > 0 || time.Now().Before(deadline)) {
 		if c.idle.Load() > 0 {
 			interruptThreads() // a read that starts over finds the descriptor non-blocking
@@ -321,9 +324,7 @@ func (c *conn) close() {
 	c.fds.Lock()
 	defer c.fds.Unlock()
 	if c.device >= 0 {
-		if _ = unix.Close(c.device); c.fd != c.device {
-			_ = unix.Close(c.fd)
-		}
+		_ = unix.Close(c.device)
 	}
 	c.device = -1
 }

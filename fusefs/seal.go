@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
 
 	"stagefs/cache"
 )
@@ -98,13 +99,7 @@ func (s *Server) mountSealed(ctx context.Context, g *cache.Generation, path stri
 	if err != nil {
 		return err
 	}
-	// The keeper has the descriptor first, or a crash could leave a dead mount over the version.
-	detached, err := -1, s.opt.Keeper.Store(sealedName(g.ID()), device)
-	if err == nil && mountAt(s.opt.Path).aliasRoot {
-		detached, err = detachedMount(device)
-	} else if err == nil {
-		err = s.help(ctx, descriptor(device), nil, helpMount, path, strconv.FormatUint(nodeID(g, cache.Root), 10))
-	}
+	detached, err := s.connectSealed(ctx, g, path, device)
 	// Whatever the helper said, the first read shows whether the mount exists.
 	c := s.serveSealed(g.ID(), device, false)
 	if detached >= 0 {
@@ -115,6 +110,31 @@ func (s *Server) mountSealed(ctx context.Context, g *cache.Generation, path stri
 	}
 	widenReadAhead(path)
 	return err
+}
+
+// connectSealed gives device a mount, and the keeper the device. It returns the mount if that has yet to be attached, or -1.
+//
+// The keeper should have the device before the mount is in place, or a crash would leave it
+// dead. But until it has a mount the device polls as an error, and systemd before 246 drops it.
+func (s *Server) connectSealed(ctx context.Context, g *cache.Generation, path string, device int) (detached int, err error) {
+	keep := func() error { return s.opt.Keeper.Store(sealedName(g.ID()), device) }
+	if mountAt(s.opt.Path).aliasRoot {
+		if detached, err = detachedMount(device); err != nil {
+			return -1, err
+		}
+		if err := keep(); err != nil {
+			_ = unix.Close(detached)
+			return -1, err
+		}
+		return detached, nil
+	}
+	// mount(2) does both at once, so the device is stored on either side of it. If
+	// the first is dropped and a crash comes before the second, the successor replaces the mount.
+	if err := keep(); err != nil {
+		return -1, err
+	}
+	err = s.help(ctx, descriptor(device), nil, helpMount, path, strconv.FormatUint(nodeID(g, cache.Root), 10))
+	return -1, errors.Join(err, keep())
 }
 
 // awaitUnsealed gives the kernel a moment to end a sealed mount's connection, and reports whether it has.
@@ -134,6 +154,7 @@ func (s *Server) serveSealed(generation uint32, device int, inherited bool) *con
 	fs.sealed, fs.top = true, func() Version { return s.opt.Namespace.Version(generation) }
 	fs.noOpen.Store(true)
 	c := s.newConn(device, fs)
+	c.id = generation
 	s.mu.Lock()
 	s.sealed[generation] = c
 	s.mu.Unlock()

@@ -57,6 +57,7 @@ type Server struct {
 	opt       Options
 	state     *State
 	main      *conn
+	ledger    *ledger // used only where the kernel cannot resend
 	handles   *handles
 	snapshots snapshots
 	started   time.Time
@@ -73,14 +74,18 @@ type Server struct {
 	mu       sync.Mutex
 	sealed   map[uint32]*conn
 	reserved map[uint32]bool // generations being sealed, which count towards MaxSealed
+	warnings []string
 }
 
 // Serve mounts opt.Path, or with a descriptor that is not -1 takes that mount over.
 func Serve(opt Options, device int) (*Server, error) {
 	s := &Server{opt: opt, state: opt.State, started: time.Now(), capable: hasSysAdmin(), sealed: map[uint32]*conn{}, reserved: map[uint32]bool{}}
+	var err error
+	if s.ledger, err = openLedger(opt.Keeper); err != nil {
+		return nil, err
+	}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	s.seals = newSealLocks(s.ctx)
-	var err error
 	inherited := device >= 0
 	if inherited {
 		s.state.takeovers.Add(1)
@@ -101,6 +106,7 @@ func Serve(opt Options, device int) (*Server, error) {
 			}
 		}
 	}
+	s.ledger.recycle()
 	s.watchers.Go(s.reclaim)
 	return s, nil
 }
@@ -282,7 +288,7 @@ func (s *Server) Close() (err error) {
 		err = errors.Join(err, s.opt.Keeper.Remove(sealedName(id)))
 	}
 	s.mu.Unlock()
-	err = errors.Join(err, s.opt.Keeper.Remove(MainName), s.opt.Keeper.Remove(StateName))
+	err = errors.Join(err, s.opt.Keeper.Remove(MainName), s.opt.Keeper.Remove(StateName), s.opt.Keeper.Remove(ledgerName))
 	s.stop(0)
 	return err
 }

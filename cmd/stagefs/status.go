@@ -88,6 +88,9 @@ func daemonRows(info api.Info) [][]string {
 		}
 		rows = append(rows, []string{"source", text.Printable(s.Path) + health})
 	}
+	for _, warning := range info.Warnings {
+		rows = append(rows, []string{"warning", harmless(warning)})
+	}
 	for _, problem := range info.Problems {
 		rows = append(rows, []string{"problem", harmless(problem)})
 	}

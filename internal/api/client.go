@@ -88,7 +88,7 @@ func (c *Client) dial(ctx context.Context, _, _ string) (net.Conn, error) {
 	for start := time.Now(); ; {
 		conn, err := new(net.Dialer).DialContext(ctx, "unix", c.socket)
 		if err == nil {
-			return conn, nil
+			return watch(conn), nil
 		}
 		busy := errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.EAGAIN)
 		if busy && time.Since(start) < refusedFor && pause(ctx, retryEvery) {

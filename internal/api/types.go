@@ -311,6 +311,7 @@ type Info struct {
 	Sources       []SourceInfo `json:"sources"`
 	Problems      []text.Raw   `json:"problems,omitempty"` // a full or failed cache disk
 	Leases        int          `json:"leases,omitempty"`   // how many are in force
+	Warnings      []text.Raw   `json:"warnings,omitempty"` // mounts that the last restart lost
 }
 
 // SourceInfo describes one source or root.

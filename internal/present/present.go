@@ -95,6 +95,9 @@ const (
 func (p *Presenter) Start(server *fusefs.Server, takenOver bool) {
 	p.mounts = server
 	close(p.started)
+	if takenOver {
+		p.removeDeadMounts()
+	}
 	ready := slices.DeleteFunc(p.all(), func(v *View) bool { return v.wanted() != Sealed })
 	slices.SortFunc(ready, func(a, b *View) int { return b.subject.LastUsed().Compare(a.subject.LastUsed()) })
 	for i, v := range ready[:min(len(ready), fusefs.MaxSealed)] {

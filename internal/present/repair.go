@@ -1,0 +1,37 @@
+package present
+
+import (
+	"fmt"
+
+	"stagefs/fusefs"
+	"stagefs/internal/text"
+)
+
+// removeDeadMounts detaches the sealed mounts whose descriptors did not arrive with a takeover.
+// Nobody can serve those. The main mount shows their versions until the reconciler has sealed them again.
+func (p *Presenter) removeDeadMounts() {
+	mounted := p.mounts.SealedPaths()
+	var dead []*View
+	var entries []fusefs.Entry
+	for _, v := range p.all() {
+		if mounted[v.path] && v.subject.Current() && v.Mode() != Sealed {
+			dead = append(dead, v)
+			entries = append(entries, v.entry)
+		}
+	}
+	if len(dead) == 0 {
+		return
+	}
+	// Forgetting a name detaches what is mounted on it, in every mount namespace.
+	if err := p.mounts.ForgetAll(entries); err != nil {
+		p.opt.Log.Error("cannot detach the dead mounts", "error", err)
+	}
+	left := p.mounts.SealedPaths()
+	for _, v := range dead {
+		outcome := "was replaced, and what was open in it gives errors"
+		if left[v.path] {
+			outcome = "is dead and has not come off; remove it with umount -l"
+		}
+		p.mounts.Warn(fmt.Sprintf("the descriptor of the mount at %s was lost in a restart, so that mount %s", text.Printable(v.path), outcome))
+	}
+}
