@@ -3,11 +3,12 @@ package source
 import (
 	"context"
 	"fmt"
-	"os"
 	"os/exec"
 	"slices"
 	"strconv"
 	"time"
+
+	"github.com/prometheus/procfs"
 )
 
 // With returns the identity with these groups as well.
@@ -37,13 +38,9 @@ func AccountGroups(ctx context.Context, uid uint32) ([]int, error) {
 
 // Running reports whether a process of the identity's user has all of its supplementary groups.
 func (id Identity) Running() bool {
-	entries, _ := os.ReadDir("/proc")
-	return slices.ContainsFunc(entries, func(e os.DirEntry) bool {
-		pid, err := strconv.ParseUint(e.Name(), 10, 32)
-		if err != nil {
-			return false
-		}
-		process, isUsers := ProcessIdentity(uint32(pid), id.UID, id.GID)
+	processes, _ := procfs.AllProcs() // without /proc, none is known to run
+	return slices.ContainsFunc(processes, func(p procfs.Proc) bool {
+		process, isUsers := ProcessIdentity(uint32(p.PID), id.UID, id.GID)
 		return isUsers && process.InAll(id.Groups)
 	})
 }
