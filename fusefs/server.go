@@ -118,6 +118,7 @@ func (s *Server) startMain(device int, inherited bool) (err error) {
 		fs.top = s.opt.Namespace.Single
 	}
 	s.main = s.newConn(device, fs)
+	s.main.id = mainConn
 	s.handles = newHandles(s.state, s.unregister)
 	if !inherited {
 		err = s.main.greet()
