@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"sync"
 
+	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
 	"stagefs/cache"
@@ -40,25 +41,35 @@ func (s *Server) Warm(ctx context.Context, g *cache.Generation, path string, war
 	if err != nil || warmth < WarmSmallFiles {
 		return err
 	}
-	if err := s.storeWholePages(ctx, g); err != nil {
+	unit, rest := buffer.Page, readLastPages
+	if s.clearsStoredPages() {
+		unit, rest = 1, readNothing
+	}
+	if err := s.store(ctx, g, unit); err != nil {
 		return err
 	}
-	rest := readLastPages
-	if warmth == WarmAll {
+	if warmth == WarmAll && g.Summary().Large > 0 {
 		rest = readLargeToo
+	}
+	if rest == readNothing {
+		return nil
 	}
 	return s.help(ctx, nil, nil, helpWarm, path, string(rest), "false", s.sharedArg())
 }
 
-// storeWholePages pushes small files into the page cache, but for their last, partial pages.
-func (s *Server) storeWholePages(ctx context.Context, g *cache.Generation) error {
+// clearsStoredPages reports whether the kernel is known to have the fix for CVE-2024-44947, which it does not
+// announce. FUSE got ID-mapped mounts only after that fix. Reading each file's last page costs seven times the CPU.
+func (s *Server) clearsStoredPages() bool { return s.offers(fuse.CAP_ALLOW_IDMAP) }
+
+// store pushes small files into the page cache, each as far as it fills whole units.
+func (s *Server) store(ctx context.Context, g *cache.Generation, unit buffer.PageSize) error {
 	r, w := io.Pipe()
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
 		out := bufio.NewWriterSize(w, 1<<20)
 		err := g.Stream(func(n *cache.Node, data []byte) error {
-			return writeStore(out, nodeID(g, n.Serial), data, buffer.Page)
+			return writeStore(out, nodeID(g, n.Serial), data, unit)
 		})
 		w.CloseWithError(errors.Join(err, out.Flush()))
 	}()
