@@ -60,9 +60,16 @@ func (g *Guard) judge(ctx context.Context, who source.Identity, n *cache.Node) f
 	epoch := g.verdicts.epoch()
 	c := nodeCase{who: who, node: n, perUser: g.JudgesAll(), modesMislead: g.ModesMislead()}
 	c.earlier, c.hasEarlier = g.verdictOn(who.UID, n)
+	if !g.PerUser() && n.Class == 0 && !n.Hidden {
+		c.byMode = modeRights(&n.Attr, who)
+	}
+	// A job must not wait at each of its files for a source that is known to be down.
+	if !c.hasEarlier && c.byMode&fusefs.Read != 0 && !g.version.Source.Up() {
+		return c.byMode
+	}
 
 	patience := longWait
-	if c.hasEarlier || !g.version.Source.Up() {
+	if c.hasEarlier || c.byMode&fusefs.Read != 0 || !g.version.Source.Up() {
 		patience = shortWait
 	}
 	ctx, cancel := context.WithTimeout(ctx, patience)
@@ -123,6 +130,7 @@ type nodeCase struct {
 	modesMislead bool
 	earlier      Verdict
 	hasEarlier   bool
+	byMode       fusefs.Rights // if the node is judged only because modes mislead: those say too little, never too much
 	answer       nodeAnswer
 	err          error // the source gave no answer
 }
@@ -161,13 +169,27 @@ func (c *nodeCase) decideWithoutSource(now time.Time) (verdict Verdict, keep boo
 	if c.hasEarlier {
 		verdict = c.earlier
 		verdict.Until = now.Add(graceTime)
+		if replaced := c.err == nil; replaced {
+			verdict.Serial, verdict.Class = c.node.Serial, 0 // the source can still judge the rest of the class
+		}
 		return verdict, true
 	}
 	fileIsGone := fault.Of(c.err) != fault.Unavailable
 	if fileIsGone && c.who.UID == c.node.UID {
 		return Verdict{Rights: AllRights | fusefs.Stat}, false // its owner could always have had it
 	}
-	return Verdict{}, false
+	return Verdict{Rights: c.byMode}, false
+}
+
+// modeRights returns what a mode and a POSIX ACL give who.
+func modeRights(a *manifest.Attr, who source.Identity) fusefs.Rights {
+	rights := fusefs.Stat
+	for _, right := range []fusefs.Rights{fusefs.Read, fusefs.Search} {
+		if permits(a, who, right) {
+			rights |= right
+		}
+	}
+	return rights
 }
 
 // formerRights bounds a verdict on a file whose content has changed at the source. Opening the new content to
@@ -181,10 +203,5 @@ func formerRights(staged, present *manifest.Attr, who source.Identity, earlier f
 		}
 		return rights
 	}
-	for _, right := range []fusefs.Rights{fusefs.Read, fusefs.Search} {
-		if permits(staged, who, right) {
-			rights |= right
-		}
-	}
-	return rights
+	return rights | modeRights(staged, who)
 }

@@ -99,7 +99,7 @@ func TestDecide(t *testing.T) {
 		"rewritten and opened":  {vary: func(c *nodeCase) { c.answer.attr.Size, c.answer.attr.Mode = 1, 0o644 }, want: onFile(fusefs.Stat, 0)},
 		"replaced by its owner": {vary: func(c *nodeCase) { c.answer.attr.Ino++ }},
 		"replaced, judged before": {
-			vary: func(c *nodeCase) { c.answer.attr.Ino++ }, earlier: onClass(readable, -life), want: onClass(readable, graceTime),
+			vary: func(c *nodeCase) { c.answer.attr.Ino++ }, earlier: onClass(readable, -life), want: onFile(readable, graceTime),
 		},
 		"replaced by its owner's closed one": {
 			vary:    func(c *nodeCase) { c.answer.attr.Ino, c.answer.rights = 1, fusefs.Stat },

@@ -3,6 +3,7 @@ package source
 import (
 	"context"
 	"fmt"
+	"math"
 	"os/exec"
 	"slices"
 	"strconv"
@@ -38,9 +39,11 @@ func AccountGroups(ctx context.Context, uid uint32) ([]int, error) {
 
 // Running reports whether a process of the identity's user has all of its supplementary groups.
 func (id Identity) Running() bool {
+	// A process's primary group is not read. The identity's must not stand in, or it would count with any process.
+	const noGroup = math.MaxUint32
 	processes, _ := procfs.AllProcs() // without /proc, none is known to run
 	return slices.ContainsFunc(processes, func(p procfs.Proc) bool {
-		process, isUsers := ProcessIdentity(uint32(p.PID), id.UID, id.GID)
+		process, isUsers := ProcessIdentity(uint32(p.PID), id.UID, noGroup)
 		return isUsers && process.InAll(id.Groups)
 	})
 }
