@@ -109,8 +109,10 @@ func (g *Guard) AccessChanged(ctx context.Context, who source.Identity) (bool, e
 	defer cancel(nil)
 	watcher.Go(func() { cancel(g.awaitOutage(ctx)) })
 
-	err := v.Survey(ctx, who, source.Job, func(_ string, change stager.Change) error {
-		if change == stager.AccessChanged {
+	err := v.Survey(ctx, who, source.Job, func(path string, change stager.Change) error {
+		// Nothing confirms the modes of a tree that has left its place, and a bind below its top passes no gate.
+		rootGone := path == "" && change == stager.Removed
+		if change == stager.AccessChanged || rootGone {
 			return errStop
 		}
 		return nil
