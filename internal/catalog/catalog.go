@@ -77,6 +77,9 @@ type Catalog struct {
 	queue       queue
 	undropped   leftovers
 	userLookups *semaphore.Weighted
+	// useSearches and jobs bound the readings of /proc that users can ask for.
+	useSearches *semaphore.Weighted
+	jobs        *lease.Jobs
 
 	ctx      context.Context
 	cancel   context.CancelFunc
@@ -109,7 +112,7 @@ func Open(ctx context.Context, opt Options) (*Catalog, error) {
 		opt: opt, log: opt.Log, store: opt.Store, shared: opt.Sources.Shared, reload: make(chan struct{}, 1), userLookups: semaphore.NewWeighted(2),
 		leaseFiles: lease.Files{Notes: opt.Store}, queue: queue{users: map[uint32]*userQueue{}}, table: lifecycle.NewTable(),
 		pins: map[source.Name]source.Identity{}, tallies: map[source.Name]*Tally{}, latest: map[string]latestVersion{},
-		leasings: map[*leasing]bool{},
+		leasings: map[*leasing]bool{}, useSearches: semaphore.NewWeighted(1), jobs: lease.NewJobs(opt.Now),
 	}
 	c.ctx, c.cancel = context.WithCancel(context.WithoutCancel(ctx))
 	c.config.Store(&opt.Config)

@@ -198,7 +198,7 @@ func (c *Catalog) Evict(ctx context.Context, caller Caller, req api.EvictRequest
 		}
 	}
 	for _, g := range victims {
-		if err := g.inUse(g.view.CanDetach()); err != nil {
+		if err := g.checkUnused(ctx, who); err != nil {
 			return result, err
 		}
 		result.FreedBytes += g.data.Freeable()
@@ -214,6 +214,18 @@ func (c *Catalog) Evict(ctx context.Context, caller Caller, req api.EvictRequest
 	c.evicting.Unlock()
 	c.clearEvicted(victims)
 	return result, err
+}
+
+// checkUnused returns an InUseError if something in g is open. Users take turns: each check may
+// search all of /proc, and keeps a stage or an eviction of the same path waiting meanwhile.
+func (g *generation) checkUnused(ctx context.Context, who source.Identity) error {
+	if !isOperator(who) {
+		if err := g.c.useSearches.Acquire(ctx, 1); err != nil {
+			return err
+		}
+		defer g.c.useSearches.Release(1)
+	}
+	return g.inUse(g.view.CanDetach())
 }
 
 // victimsOf returns the generations that evicting a target takes, if who may read them. For none, it checks that the target exists.

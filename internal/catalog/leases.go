@@ -173,7 +173,7 @@ func (c *Catalog) Release(ctx context.Context, caller Caller, req api.ReleaseReq
 		return result, fault.Usage.Errorf("name either a lease or a job")
 	}
 	anyUsersJob := isOperator(who) && req.User == ""
-	jobEnded := req.Job != "" && !c.otherComponentRuns(req.Job, req.Component)
+	jobEnded := req.Job != "" && !c.otherComponentRuns(caller, req.Job, req.Component)
 	ends := func(l *lease.Lease) bool {
 		own, ofJob := l.UID == who.UID, jobEnded && l.EndsWith(req.Job)
 		return own && l.ID == req.Lease || ofJob && (own || anyUsersJob)
@@ -210,7 +210,7 @@ func (c *Catalog) Release(ctx context.Context, caller Caller, req api.ReleaseReq
 }
 
 // otherComponentRuns reports whether a heterogeneous job has a step here outside the component that has ended.
-func (c *Catalog) otherComponentRuns(leader, ended string) bool {
+func (c *Catalog) otherComponentRuns(caller Caller, leader, ended string) bool {
 	if ended == "" {
 		return false
 	}
@@ -222,8 +222,11 @@ func (c *Catalog) otherComponentRuns(leader, ended string) bool {
 		}
 	}
 	c.mu.Unlock()
-	// A new scan: by an earlier one, two components that end together would each leave the lease to the other.
-	jobs := lease.NewJobs(c.opt.Now)
+	jobs := c.jobs
+	if isOperator(caller.Identity) {
+		// An epilog gets a new scan: by an earlier one, two components that end together would each leave the lease to the other.
+		jobs = lease.NewJobs(c.opt.Now)
+	}
 	return slices.ContainsFunc(ids, func(id string) bool { return id != ended && jobs.HasStep(id) })
 }
 
