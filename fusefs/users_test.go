@@ -1,6 +1,8 @@
 package fusefs
 
 import (
+	"context"
+	"errors"
 	"testing"
 
 	"github.com/moby/sys/mountinfo"
@@ -36,5 +38,21 @@ func TestSealedFilesAreRecognizedWithAndWithoutTheirDevice(t *testing.T) {
 		if got := newSealedFiles(generation, 0, "/mnt/stagefs", mounts).include(device, inode); got != c.byInode {
 			t.Errorf("%s, with the device unknown: %t", name, got)
 		}
+	}
+}
+
+func TestASearchThatRunsOutOfTimeCountsAsUse(t *testing.T) {
+	r := newRig(t).start()
+	v := r.version("f")
+	path := r.bind("data", "v1", v)
+	r.seal(v, path)
+	c, m := r.sealedConn(v.gen.ID()), mountAt(path)
+	r.must(r.findUsers(t.Context(), c, v.gen, m))
+
+	late, cancel := context.WithTimeout(t.Context(), 0)
+	defer cancel()
+	err := r.findUsers(late, c, v.gen, m)
+	if _, unknown := errors.AsType[unknownUseError](err); !unknown || !errors.Is(err, ErrBusy) {
+		t.Errorf("the search gives %v", err)
 	}
 }
