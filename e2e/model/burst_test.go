@@ -3,6 +3,7 @@ package model
 import (
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -143,6 +144,14 @@ func (a *actor) pinIfPossible(v *version) {
 // checkExit requires success, one of the excuses, or a daemon that was away.
 func (a *actor) checkExit(what string, err error, epoch int64, excuses ...fault.Class) {
 	away := fault.Of(err) == fault.Unreachable && a.h.node.restartedSince(epoch)
-	fits := err == nil || away || slices.Contains(excuses, fault.Of(err))
+	fits := err == nil || away || a.cannotBeAdmitted(err) || slices.Contains(excuses, fault.Of(err))
 	a.h.check(exitCodeFits, fits, "%s: %s: %s", a.name, what, outcome(err))
+}
+
+// cannotBeAdmitted reports whether err refuses a user a copy whose directory really has been replaced.
+// Only the directory that was staged can admit a newcomer.
+func (a *actor) cannotBeAdmitted(err error) bool {
+	return a != a.h.root && fault.Of(err) == fault.Permission && slices.ContainsFunc(a.h.versions, func(v *version) bool {
+		return v.replaced.Load() && strings.Contains(err.Error(), "can no longer say who may read the local copy of "+v.name+"@")
+	})
 }

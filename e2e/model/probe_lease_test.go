@@ -31,17 +31,17 @@ func (h *history) probeLeaseAgainstOthers() {
 		h.check(leaseRefuses, err == nil && paths[0] != path, "changed data under the leased %s is staged as %v: %s", path, paths, outcome(err))
 	} else {
 		cannotBeFinished := fault.Of(err) == fault.Differs || v.replaced.Load() && fault.Of(err) == fault.NoSpace
-		h.check(leaseRefuses, err == nil || held.split && cannotBeFinished, "stage of the leased %s: %s", v, outcome(err))
+		h.check(leaseRefuses, err == nil || other.cannotBeAdmitted(err) || held.split && cannotBeFinished, "stage of the leased %s: %s", v, outcome(err))
 	}
 }
 
 // checkOthersAreRefused is for a hold whose source has changed.
 func (h *history) checkOthersAreRefused(other *actor, held *hold) {
 	err := other.evict(held.path)
-	h.check(leaseRefuses, fault.Of(err) == fault.NoSpace, "evict of the leased %s: %s", held.path, outcome(err))
+	h.check(leaseRefuses, fault.Of(err) == fault.NoSpace || other.cannotBeAdmitted(err), "evict of the leased %s: %s", held.path, outcome(err))
 	if named(held.version) {
 		_, err = other.send(request{versions: []*version{held.version}, refresh: true, noWait: other.oneIn(3)})
-		h.check(leaseRefuses, fault.Of(err) == fault.NoSpace, "refresh of the leased %s: %s", held.version, outcome(err))
+		h.check(leaseRefuses, fault.Of(err) == fault.NoSpace || other.cannotBeAdmitted(err), "refresh of the leased %s: %s", held.version, outcome(err))
 	}
 }
 

@@ -59,7 +59,7 @@ func (a *actor) mustStage(r request) (path string, ok bool) {
 	for _, v := range r.versions {
 		v.interruptions.Store(0)
 	}
-	if !a.h.check(exitCodeFits, err == nil, "%s: stage %s, with nothing in its way: %s", a.name, r, outcome(err)) {
+	if a.cannotBeAdmitted(err) || !a.h.check(exitCodeFits, err == nil, "%s: stage %s, with nothing in its way: %s", a.name, r, outcome(err)) {
 		return "", false
 	}
 	return paths[0], true
