@@ -62,7 +62,7 @@ func (n *node) startSleeper(command harness.Command) (pid int, stop func()) {
 	pid, exited := n.spawn(command)
 	stop = sync.OnceFunc(func() {
 		_ = syscall.Kill(pid, syscall.SIGKILL)
-		<-exited
+		<-exited //nolint:errcheck // it was killed
 	})
 	n.t.Cleanup(stop)
 	harness.Eventually(n.t, "the container's process", func() bool {

@@ -88,7 +88,7 @@ func TestFullCheckTakesLinkedFilesFromPacksOnlyWithTrustMtime(t *testing.T) {
 		peer := publisher.startCheckingPeer(keys)
 		peer.nas.Reset()
 		wantSame(t, "differing files", peer.stage("d").Publication.DifferingFiles, opens)
-		wantSame(t, "opens of source files", int64(peer.nas.Opens("sets")), opens)
+		wantSame(t, "opens of source files", peer.nas.Opens("sets"), opens)
 		t.Logf("%q: %d bytes read for a version of %d", keys, peer.nas.Counts().BytesRead, 40*30_000)
 		peer.wantSameAsSource("d")
 	}
