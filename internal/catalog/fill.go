@@ -62,7 +62,8 @@ func (c *Catalog) fill(ctx context.Context, started func(), tasks ...*task) erro
 		if len(short) == 0 {
 			return failure
 		}
-		stuck := round > maxRounds || missing == lastMissing
+		// The first promise can fall just short, as when the index grows meanwhile. The second has slack.
+		stuck := round > maxRounds || round > 2 && missing == lastMissing
 		switch {
 		case failure != nil:
 		case stuck || short[0].looking:

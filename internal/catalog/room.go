@@ -22,6 +22,9 @@ type rehearsal struct {
 	examineErr error
 }
 
+// retrySlack is asked for on top when the room that was promised has not been enough.
+const retrySlack = 1 << 20
+
 // need is the room that one task lacks.
 type need struct {
 	*task
@@ -37,7 +40,8 @@ func newNeed(t *task, round int) *need {
 	s := t.run.shortfall
 	overhead := t.run.overhead()
 	n := &need{task: t, least: s.Least + overhead, most: s.Most + overhead}
-	if round > 1 { // what looked sparse was not
+	if round > 1 { // what looked sparse was not, or the estimate was too tight
+		n.most += retrySlack
 		n.least = n.most
 	}
 	return n
