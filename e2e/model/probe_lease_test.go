@@ -90,10 +90,10 @@ func (h *history) probeLeaseNames() {
 	h.releaseAll()
 	var path string
 	for _, a := range h.actors {
-		path, _ = a.mustStage(request{versions: []*version{v}, lease: "one"})
-	}
-	if h.broken() {
-		return
+		var leased bool
+		if path, leased = a.mustStage(request{versions: []*version{v}, lease: "one"}); !leased {
+			return
+		}
 	}
 	for done, i := range h.dice.Perm(len(h.actors)) {
 		a := h.actors[i]
