@@ -29,9 +29,9 @@ func TestGuest(t *testing.T) {
 	output(t, "nice", "env", "GOARCH=amd64", "CGO_ENABLED=0", "go", "test", "-c", "-tags", "rigs", "-o", share+"/inguest", "./inguest")
 	// GUEST_STEPS picks steps by a regular expression, such as Install|Outage.
 	writeFile(t, share+"/steps", "TestNode/("+os.Getenv("GUEST_STEPS")+")", 0o644)
-	writeFile(t, share+"/main", "#!/bin/sh\ninstall /rig/inguest /usr/local/bin && exec inguest -test.v -test.timeout 12m -test.run \"$(cat /rig/steps)\"\n", 0o755)
+	writeFile(t, share+"/main", "#!/bin/sh\ninstall /rig/inguest /usr/local/bin && exec inguest -test.v -test.timeout 20m -test.run \"$(cat /rig/steps)\"\n", 0o755)
 
-	ctx, cancel := context.WithTimeout(t.Context(), 14*time.Minute)
+	ctx, cancel := context.WithTimeout(t.Context(), 22*time.Minute)
 	defer cancel()
 	// The emulator is slow at wide instructions, and translates a library again at each new address: hence qemu64 and norandmaps.
 	guest := exec.CommandContext(ctx, "nice", qemu,

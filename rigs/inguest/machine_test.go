@@ -29,6 +29,10 @@ func TestMain(m *testing.M) {
 		runReader(os.Args[2:])
 		return
 	}
+	if len(os.Args) > 1 && os.Args[1] == proberCommand {
+		runProber(os.Args[2:])
+		return
+	}
 	if cmdline, _ := os.ReadFile("/proc/cmdline"); !bytes.Contains(cmdline, []byte("stagefs.rig")) {
 		fmt.Println("not in the guest: use rigs/run guest")
 		return
@@ -142,7 +146,7 @@ func startNAS(t *testing.T) {
 	fill(t, "acl/v1", 20_000, "plain", "granted", "denied")
 	shell(t, `
 		groupadd lab
-		useradd -U owner
+		useradd -U -G lab -m owner
 		useradd -U -G lab member
 		useradd -U stranger
 		cd `+export+`
@@ -155,6 +159,7 @@ func startNAS(t *testing.T) {
 		setfacl -m u:stranger:- acl/v1/denied
 		cd /
 		echo '`+export+` 127.0.0.1(rw,root_squash,no_subtree_check,fsid=1)' >/etc/exports
+		systemctl start nfs-server
 		exportfs -ra
 		mkdir /nfs3 /nfs4
 		mount -t nfs -o vers=3,nolock,timeo=20 127.0.0.1:`+export+` /nfs3

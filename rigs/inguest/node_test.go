@@ -20,6 +20,7 @@ const (
 // TestNode follows a node from the package's installation to its removal.
 func TestNode(t *testing.T) {
 	startNAS(t)
+	startAutofs(t)
 	if !step(t, "Install", install) {
 		return
 	}
@@ -29,6 +30,12 @@ func TestNode(t *testing.T) {
 		for _, nfs := range []string{"nfs3", "nfs4"} {
 			step(t, "Access/"+engine+"/"+nfs, func(t *testing.T) { access(t, engine, "/"+nfs) })
 		}
+		step(t, "Automounts/"+engine, func(t *testing.T) { automountedAccess(t, engine) })
+	}
+	step(t, "AllSquash", allSquash)
+	step(t, "IdleMap", idleMap)
+	for _, version := range nfsVersions {
+		step(t, "UserMount/"+version, func(t *testing.T) { userMount(t, version) })
 	}
 	step(t, "PlannedRestart", plannedRestart)
 	step(t, "Upgrade", upgrade)
@@ -36,6 +43,8 @@ func TestNode(t *testing.T) {
 	step(t, "Watchdog", watchdog)
 	step(t, "CannotComeBack", cannotComeBack)
 	step(t, "Outage", outage)
+	step(t, "KilledInOutage", func(t *testing.T) { killedInOutage(t, "threads", false) })
+	step(t, "KilledWhileStuck", func(t *testing.T) { killedInOutage(t, "uring", true) })
 	step(t, "StopAndRemove", stopAndRemove)
 }
 
@@ -43,7 +52,7 @@ func step(t *testing.T, name string, f func(*testing.T)) bool {
 	return t.Run(name, func(t *testing.T) {
 		defer func() {
 			if t.Failed() {
-				t.Log(shell(t, "journalctl --no-pager -n 30 -o short-monotonic -u 'stagefs*'"))
+				t.Log(shell(t, "journalctl --no-pager -n 30 -o short-monotonic -u 'stagefs*' -u autofs"))
 			}
 		}()
 		f(t)

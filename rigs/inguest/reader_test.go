@@ -148,13 +148,19 @@ type reader struct {
 // startReader reads until the test ends: two ready versions and, through the main mount, one that was never staged.
 func startReader(t *testing.T) *reader {
 	t.Helper()
+	return startReaderOf(t, "small/v1", "shards/v1", "through/v1")
+}
+
+func startReaderOf(t *testing.T, versions ...string) *reader {
+	t.Helper()
 	answers, out, err := os.Pipe()
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer out.Close()
 	cmd := exec.Command("nice", "setpriv", "--reuid", "stranger", "--regid", "stranger", "--init-groups",
-		orDie(os.Executable()), readerCommand, "small/v1", "shards/v1", "through/v1")
+		orDie(os.Executable()), readerCommand)
+	cmd.Args = append(cmd.Args, versions...)
 	cmd.Stdout, cmd.Stderr = out, os.Stderr
 	ask := orDie(cmd.StdinPipe())
 	if err := cmd.Start(); err != nil {

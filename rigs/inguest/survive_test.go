@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"os"
 	"os/exec"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -20,6 +21,12 @@ func info(t *testing.T) api.Info {
 		t.Fatal(err)
 	}
 	return i
+}
+
+// servingPID names the process that serves the mounts, which is the child of the unit's main process.
+func servingPID(t *testing.T) string {
+	t.Helper()
+	return strconv.Itoa(info(t).PID)
 }
 
 func status(t *testing.T, user, ref string) api.Status {
@@ -92,8 +99,10 @@ func crashes(t *testing.T) {
 	serveReadyVersions(t)
 	r := startReader(t)
 	const kills = 8 // more than systemd's default start limit
-	for range kills {
+	for range kills / 2 {
 		replace(t, "systemctl kill --kill-who=main -s KILL stagefs")
+		r.goesOn(t)
+		replace(t, "kill -KILL "+servingPID(t))
 		r.goesOn(t)
 	}
 	seen := r.tally(t)
@@ -108,7 +117,7 @@ func crashes(t *testing.T) {
 func watchdog(t *testing.T) {
 	serveReadyVersions(t)
 	r := startReader(t)
-	replace(t, "systemctl kill --kill-who=main -s STOP stagefs")
+	replace(t, "kill -STOP "+servingPID(t))
 	r.goesOn(t)
 }
 
