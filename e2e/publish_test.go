@@ -43,7 +43,8 @@ func TestPublishSparesNodesTheWalk(t *testing.T) {
 		wantSame(t, "origin", status.Origin, "publication")
 		wantSame(t, "warnings", fmt.Sprint(status.Warnings), "[]")
 		wantSame(t, "listings", nas.Counts().Ops[testnas.Readdir], 0)
-		wantSame(t, dataset+" opens source files", nas.Opens("sets") > 0, flags == nil)
+		const modeProbes = 16 // the most files that a stage opens to see whether restricted modes hold
+		wantSame(t, dataset+" copies source files", nas.Opens("sets") > modeProbes, flags == nil)
 		wantSame(t, dataset+" has packs", published.Packs > 0, flags != nil)
 		wantSame(t, "digest", status.Digest, publisher.status(dataset).Digest)
 		peer.wantSameAsSource(dataset)
