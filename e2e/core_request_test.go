@@ -52,14 +52,8 @@ func TestReleasedLeaseStaysReleased(t *testing.T) {
 	})
 }
 
-func TestRefreshesOfTwoJobsSurviveAnUpgrade(t *testing.T) {
-	t.Parallel()
-	n := startNode(t, unsealedConfig)
-	n.write("sets/set/v1/file", "old")
-	path := n.Stage("set@v1")
-	n.write("sets/set/v1/file", "newer")
-	n.write("sets/set/v1/slow", "holds up the refresh")
-	reached, release := n.holdReads(isSlow)
+// startTwoRefreshes has two jobs refresh set@v1, each under its own lease.
+func (n *node) startTwoRefreshes() (wantBothToSucceed func()) {
 	var jobs errgroup.Group
 	results := make([]harness.Result, 2)
 	for i, lease := range []string{"one", "two"} {
@@ -68,14 +62,29 @@ func TestRefreshesOfTwoJobsSurviveAnUpgrade(t *testing.T) {
 			return err
 		})
 	}
+	return func() {
+		n.t.Helper()
+		n.must(jobs.Wait())
+		for _, result := range results {
+			result.Want(n.t, 0)
+		}
+	}
+}
+
+func TestRefreshesOfTwoJobsSurviveAnUpgrade(t *testing.T) {
+	t.Parallel()
+	n := startNode(t, unsealedConfig)
+	n.write("sets/set/v1/file", "old")
+	path := n.Stage("set@v1")
+	n.write("sets/set/v1/file", "newer")
+	n.write("sets/set/v1/slow", "holds up the refresh")
+	reached, release := n.holdReads(isSlow)
+	wantBothToSucceed := n.startTwoRefreshes()
 	harness.Eventually(t, "the refresh to reach the NAS", reached)
 	time.Sleep(severalSweeps) // for the second job to join it
 	time.AfterFunc(severalSweeps, release)
 	n.Replace(syscall.SIGUSR2)
-	n.must(jobs.Wait())
-	for _, result := range results {
-		result.Want(t, 0)
-	}
+	wantBothToSucceed()
 	n.wantFile(path+"/file", "newer")
 }
 
@@ -186,22 +195,12 @@ func TestFirstRefreshesOfTwoJobsSurviveAnUpgrade(t *testing.T) {
 	n := startNode(t, unsealedConfig)
 	n.write("sets/set/v1/slow", "holds up the staging")
 	reached, release := n.holdReads(isSlow)
-	var jobs errgroup.Group
-	results := make([]harness.Result, 2)
-	for i, lease := range []string{"one", "two"} {
-		jobs.Go(func() (err error) {
-			results[i], err = n.Command("stage", "set@v1", "--refresh", "--lease", lease).Run()
-			return err
-		})
-	}
+	wantBothToSucceed := n.startTwoRefreshes()
 	harness.Eventually(t, "staging to reach the NAS", reached)
 	harness.Eventually(t, "both leases", func() bool { return len(n.Status("set@v1").Leases) == 2 })
 	time.AfterFunc(2*severalSweeps, release)
 	n.Replace(syscall.SIGUSR2)
-	n.must(jobs.Wait())
-	for _, result := range results {
-		result.Want(t, 0)
-	}
+	wantBothToSucceed()
 }
 
 func TestSplitOfUnversionedDataThatItsOwnLeaseKeepsOutIsNoSuccess(t *testing.T) {
