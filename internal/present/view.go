@@ -50,6 +50,7 @@ type View struct {
 	withdrawn atomic.Bool
 	warmNext  atomic.Bool
 	warming   atomic.Pointer[warming]
+	fullWarms *sharedWarms
 
 	// These change under mu.
 	draft   atomic.Pointer[draft]
@@ -74,7 +75,7 @@ type View struct {
 
 // Add returns the view of a generation that is, or will be, at path. The main mount shows it until Changed is called.
 func (p *Presenter) Add(data *cache.Generation, entry fusefs.Entry, path string, subject Subject) *View {
-	v := &View{p: p, data: data, entry: entry, path: path, subject: subject}
+	v := &View{p: p, data: data, entry: entry, path: path, subject: subject, fullWarms: newSharedWarms()}
 	v.reconciledFor.Store(&imageState{})
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -3,6 +3,7 @@ package present
 import (
 	"context"
 	"errors"
+	"sync/atomic"
 
 	"stagefs/fusefs"
 	"stagefs/internal/buffer"
@@ -71,8 +72,42 @@ func (v *View) AwaitWarming() {
 
 // Warm loads all of a ready version into the kernel's caches, and with acls what readers who do not own its files need.
 func (v *View) Warm(ctx context.Context, acls bool) error {
-	v.StopWarming()
-	return v.warm(ctx, fusefs.WarmAll, acls)
+	return v.fullWarms.do(ctx, acls, func() error {
+		v.StopWarming()
+		return v.warm(ctx, fusefs.WarmAll, acls)
+	})
+}
+
+// sharedWarms has the requests to warm one version take turns, so that all the tasks of a job cost one pass over it.
+type sharedWarms struct {
+	turn chan struct{}
+	last atomic.Pointer[warmOutcome]
+}
+
+type warmOutcome struct {
+	acls bool
+	err  error
+}
+
+func newSharedWarms() *sharedWarms { return &sharedWarms{turn: make(chan struct{}, 1)} }
+
+// do calls warm, unless a call that did as much has run to its end meanwhile.
+func (s *sharedWarms) do(ctx context.Context, acls bool, warm func() error) error {
+	before := s.last.Load()
+	select {
+	case s.turn <- struct{}{}:
+		defer func() { <-s.turn }()
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+	if last := s.last.Load(); last != before && (last.acls || !acls) {
+		return last.err
+	}
+	err := warm()
+	if ctx.Err() == nil {
+		s.last.Store(&warmOutcome{acls: acls, err: err})
+	}
+	return err
 }
 
 // ErrTooLarge says that warming all of a version would push out more than it brings in.
