@@ -1,6 +1,10 @@
 package stager
 
-import "context"
+import (
+	"context"
+
+	"stagefs/cache"
+)
 
 // Shed drops the local data of an open generation, except for the files that one of the filters
 // picks or that its links lead to. It returns the bytes that the disk got back. The index,
@@ -12,6 +16,15 @@ func (v *Version) Shed(keep []Filter) (freed int64, err error) {
 		return 0, err
 	}
 	return v.Gen.Shed(wanted)
+}
+
+// CountLinks adds the links to shared files that Shed would remove, and reports whether there are any.
+func (v *Version) CountLinks(links cache.Links, keep []Filter) (found bool, err error) {
+	wanted, err := v.picker(context.Background(), keep...)
+	if err != nil {
+		return false, err
+	}
+	return v.Gen.CountLinks(links, wanted)
 }
 
 // Surplus returns at most what Shed would free. Without filters it costs a stat for each data file.

@@ -177,8 +177,8 @@ func (g *generation) editLeases(edit func(lease.Key) (changed bool)) {
 
 // survey measures on the disk what each holder would free. a may be nil.
 func (c *Catalog) survey(a *admission) *holdings {
-	hs := &holdings{all: c.holders(a), Cache: space.Cache{Shared: map[string]int64{}}}
-	free := map[string][]*cache.Generation{}
+	hs := &holdings{all: c.holders(a), Cache: space.Cache{Shared: map[string]int64{}, SharedSurplus: map[string]int64{}}}
+	free, shedders := map[string][]*cache.Generation{}, map[string][]*holding{}
 	for i := range hs.all {
 		h := &hs.all[i]
 		if !h.Held || h.Undecided {
@@ -187,9 +187,15 @@ func (c *Catalog) survey(a *admission) *holdings {
 		if !h.Held {
 			free[h.Group] = append(free[h.Group], h.g.data)
 			hs.Shared[h.Group] -= h.Frees
-		} else if h.sheds && h.inUse != reasonChanged {
+		} else if h.mayShed() {
 			h.Surplus, _ = h.g.fetcher.Surplus(h.keep) // one that cannot be measured is left alone
+			shedders[h.Group] = append(shedders[h.Group], h)
 		}
+	}
+	for group, members := range shedders {
+		hs.SharedSurplus[group] = sharedSurplus(members, free[group])
+	}
+	for _, h := range hs.all {
 		hs.Holders = append(hs.Holders, h.Holder)
 	}
 	for group, members := range free {
@@ -200,6 +206,25 @@ func (c *Catalog) survey(a *admission) *holdings {
 		}
 	}
 	return hs
+}
+
+func (h *holding) mayShed() bool { return h.sheds && h.inUse != reasonChanged }
+
+// sharedSurplus measures the files that go only if a dataset's shedders shed
+// and its free generations are evicted, and marks the shedders that have any.
+func sharedSurplus(shedders []*holding, free []*cache.Generation) int64 {
+	if len(shedders)+len(free) == 1 {
+		return 0
+	}
+	links := cache.Links{}
+	for _, data := range free {
+		_, _ = data.CountLinks(links, nil) // only a picker can fail
+	}
+	byEviction := links.Freed()
+	for _, h := range shedders {
+		h.SharesSurplus, _ = h.g.fetcher.CountLinks(links, h.keep) // one that cannot be measured is left alone
+	}
+	return links.Freed() - byEviction
 }
 
 // Room estimates what one more version could take, after evictions. It does not look at the disk.

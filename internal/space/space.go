@@ -38,17 +38,23 @@ type Holder struct {
 	Held bool
 	// Surplus is the room that it gives up although it is held: data that was refused for its size.
 	Surplus int64
+	// SharesSurplus says that it gives up files too which others of its group have, and which Surplus leaves out.
+	SharesSurplus bool
 	// Undecided says that it is held by a request that may yet be refused, or is about to end.
 	Undecided bool
 	// BeingRead says that it was read in the last minute.
 	BeingRead bool
 }
 
+func (h Holder) givesUpLinks() bool { return !h.Held || h.SharesSurplus }
+
 // Cache is who holds the room.
 type Cache struct {
 	Holders []Holder
 	// Shared is, for a group, the further room that comes free once all of it that is not held has gone.
 	Shared map[string]int64
+	// SharedSurplus is the room that comes free beyond that, once those that share their surplus have given it up as well.
+	SharedSurplus map[string]int64
 }
 
 // Request is a need for room.
@@ -121,7 +127,7 @@ func (c Cache) Spare(r Request) int64 { return c.freedBy(c.victims(r.Polite)) - 
 // victims returns the holders that may give up room, in the order in which they do.
 func (c Cache) victims(polite bool) []Holder {
 	victims := slices.DeleteFunc(slices.Clone(c.Holders), func(h Holder) bool {
-		immovable := h.Held && h.Surplus == 0
+		immovable := h.Held && h.Surplus == 0 && !h.SharesSurplus
 		spared := polite && (h.Worth == Kept || h.BeingRead)
 		return immovable || spared
 	})
@@ -132,13 +138,22 @@ func (c Cache) victims(polite bool) []Holder {
 }
 
 func (c Cache) freedBy(victims []Holder) (bytes int64) {
-	staying := map[string]int{}
+	staying, linked := map[string]int{}, map[string]int{}
 	for _, h := range c.Holders {
 		if !h.Held {
 			staying[h.Group]++
 		}
+		if h.givesUpLinks() {
+			linked[h.Group]++
+		}
 	}
 	for _, h := range victims {
+		if h.givesUpLinks() {
+			linked[h.Group]--
+			if linked[h.Group] == 0 {
+				bytes += c.SharedSurplus[h.Group]
+			}
+		}
 		if h.Held {
 			bytes += h.Surplus
 			continue

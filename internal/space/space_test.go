@@ -19,6 +19,7 @@ func held(h *Holder)      { h.Held = true }
 func undecided(h *Holder) { h.Held, h.Undecided = true, true }
 func refused(h *Holder)   { h.Held, h.Surplus = true, h.Frees }
 func beingRead(h *Holder) { h.BeingRead = true }
+func sharing(h *Holder)   { h.Held, h.SharesSurplus, h.Group = true, true, "twins" }
 func twin(h *Holder)      { h.Group = "twins" }
 
 func TestChoose(t *testing.T) {
@@ -56,8 +57,21 @@ func TestChoose(t *testing.T) {
 		"half a pair frees nothing": {
 			[]Holder{with(holder(1, Ordinary, 0), twin), warm, with(holder(3, Ordinary, 0), twin)}, Request{Short: 10}, evict(2),
 		},
+		"refused data that an evictable version shares": {
+			[]Holder{with(holder(1, Ordinary, 0), twin), with(holder(2, Unwanted, 0), sharing)}, Request{Short: 70}, Plan{Fits, []Step{{2, true}, {ID: 1}}},
+		},
+		"shared refused data is not shed in vain": {
+			[]Holder{with(holder(1, Ordinary, 0), twin), with(holder(2, Unwanted, 0), sharing)}, Request{Short: 30}, evict(1),
+		},
+		"refused data that two share": {
+			[]Holder{with(holder(1, Unwanted, 0), sharing), with(holder(2, Unwanted, 0), sharing)}, Request{Short: 40}, Plan{Fits, []Step{{1, true}, {2, true}}},
+		},
 	} {
-		got := Cache{Holders: c.holders, Shared: map[string]int64{"twins": 30}}.Choose(c.request)
+		cache := Cache{Holders: c.holders, Shared: map[string]int64{"twins": 30}}
+		if slices.ContainsFunc(c.holders, func(h Holder) bool { return h.SharesSurplus }) {
+			cache.SharedSurplus = map[string]int64{"twins": 40}
+		}
+		got := cache.Choose(c.request)
 		if got.Outcome != c.want.Outcome || !slices.Equal(got.Steps, c.want.Steps) {
 			t.Errorf("%s: got %+v, want %+v", name, got, c.want)
 		}
