@@ -6,7 +6,12 @@ import (
 )
 
 // LookedAt reports whether the generation is an archive that was unpacked to be listed, and has not been read.
-func (g *generation) LookedAt() bool { return g.record().LookedAt }
+// The record hears of the first read only at the next sweep.
+func (g *generation) LookedAt() bool {
+	g.c.mu.Lock()
+	defer g.c.mu.Unlock()
+	return g.rec.LookedAt && g.tally.reads() <= g.readsAtLook
+}
 
 // SeeReader notes a process that has used the generation's image, and reports whether it is stagefs's own.
 func (g *generation) SeeReader(caller fusefs.Caller) (own bool) {

@@ -255,8 +255,15 @@ func (v *View) openOnMain() bool {
 	return true
 }
 
+// goesInUse reports whether the generation may be evicted under those who use it. One who has read
+// nothing only stands in it or lists it, and goes on as after a refresh. No image could read through.
+func (v *View) goesInUse() bool { return v.subject.LookedAt() && !v.imageHeld() }
+
 // CanDetach returns the error that Detach would, and detaches nothing.
 func (v *View) CanDetach() error {
+	if v.goesInUse() {
+		return nil
+	}
 	if v.openOnMain() {
 		return ErrInUse
 	}
@@ -274,6 +281,10 @@ func (v *View) CanDetach() error {
 func (v *View) Detach() error {
 	v.mu.Lock()
 	defer v.mu.Unlock()
+	if v.goesInUse() { // a sealed mount leaves its path when the name is withdrawn
+		v.detached = true
+		return nil
+	}
 	if v.openOnMain() {
 		return ErrInUse
 	}

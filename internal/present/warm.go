@@ -25,9 +25,15 @@ func (v *View) startWarming() {
 // Rewarm brings back what the kernel has forgotten of a version that is being read. It does not wait.
 // It leaves the ACLs to the readers, for whom each costs the same one request.
 func (v *View) Rewarm(warmth fusefs.Warmth) {
-	if v.p.opt.Warm() {
-		v.inBackground(func(ctx context.Context) error { return v.warm(ctx, warmth, false) })
+	if !v.p.opt.Warm() {
+		return
 	}
+	v.inBackground(func(ctx context.Context) error {
+		if v.subject.LookedAt() { // its first read must reach the daemon
+			warmth = fusefs.WarmEntries
+		}
+		return v.warm(ctx, warmth, false)
+	})
 }
 
 // inBackground starts work, unless other work is under way.
