@@ -96,7 +96,7 @@ func TestRequestThatFailsEvictsNothing(t *testing.T) {
 		"too large together":   {"", steps{func(_ *testing.T, n *node) { n.fillShare(60, "a", "b") }}, "a@v1 b@v1", 4},
 		"wrong digest":         {"", steps{fits}, "fits@v1 --expect " + wrongDigest, 9},
 		"unreadable file":      {"", steps{fits, unreadable}, "fits@v1", 6},
-		"over the lease limit": {"[users]\nmax_leased = \"25%\"\n", steps{fits}, "fits@v1 --lease job", 4},
+		"over the lease limit": {quarterLeased, steps{fits}, "fits@v1 --lease job", 4},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -108,6 +108,7 @@ func TestRequestThatFailsEvictsNothing(t *testing.T) {
 			// A listing that hangs goes on only after the daemon might have tired of waiting for it.
 			defer time.AfterFunc(3*time.Second, n.nas.ClearFault).Stop()
 			n.RunAs(labOwner, append([]string{"stage"}, strings.Fields(c.args)...)...).Want(t, c.code)
+			n.wantNothingToResume()
 			n.wantStates(api.Ready, residents...)
 			n.wantWithin(crampedCapacity)
 		})

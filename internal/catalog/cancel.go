@@ -180,7 +180,6 @@ func (g *generation) applyCancelLocked(plan cancelPlan, why error) {
 	}
 	if plan.recorded || plan.run != nil {
 		g.rec.Wanted, g.rec.Cancelled = false, true
-		g.retry.wait(g.c.now(), time.Second) // a sweep may have just read that it is wanted
 	}
 	g.unsaved.Store(true)
 }

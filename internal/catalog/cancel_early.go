@@ -61,6 +61,6 @@ func (c *Catalog) cancelPreparations(group victimGroup, who source.Identity, ask
 
 // cancelledBy is what a command that waited is told.
 func (c *Catalog) cancelledBy(asker uint32, name source.Name) error {
-	return fmt.Errorf("staging of %s was cancelled by user %s; its path still works, and `stagefs stage` goes on from there",
-		refOf(name), text.Printable(c.userNames.Label(asker)))
+	return &calledOffError{fmt.Sprintf("staging of %s was cancelled by user %s; its path still works, and `stagefs stage` goes on from there",
+		refOf(name), text.Printable(c.userNames.Label(asker)))}
 }

@@ -126,6 +126,7 @@ type Catalog struct {
 	tallies  map[source.Name]*Tally
 	latest   map[string]latestVersion
 	leasings map[*leasing]bool // of the requests in progress
+	asking   map[string]int    // how many requests are in progress, by their ID
 	lastFill uint64
 	// preparations has the stage requests that have no tasks yet.
 	preparations map[*request]*preparation
@@ -146,6 +147,7 @@ func Open(ctx context.Context, opt Options) (*Catalog, error) {
 	c.ctx, c.cancel = context.WithCancel(context.WithoutCancel(ctx))
 	c.config.Store(&opt.Config)
 	c.preparations = map[*request]*preparation{}
+	c.asking = map[string]int{}
 	c.rulesApplied = map[string]*config.Config{}
 	opt.Sources.HasVersionUnder = c.hasVersionUnder
 	c.opened = c.now()

@@ -22,6 +22,8 @@ type commitment struct {
 	movesLease bool
 	// shows says that the path is being handed out, so that what is staged must stay from now on.
 	shows bool
+	// unmeasuredBy names the request, if that has yet to find out whether its user may lease so much.
+	unmeasuredBy string
 	// check, if set, is called with Catalog.mu held, and can refuse the commit.
 	check func() error
 	// localBytes is what the node has of gen. commit sets it.

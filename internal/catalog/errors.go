@@ -85,7 +85,12 @@ type MismatchError struct{ message string }
 
 func (e *MismatchError) Error() string { return e.message }
 
-var errCalledOff = errors.New("staging was cancelled, since the version was evicted")
+// calledOffError ends a request because a user has stopped the staging of one of its versions.
+type calledOffError struct{ message string }
+
+func (e *calledOffError) Error() string { return e.message }
+
+var errCalledOff = &calledOffError{"staging was cancelled, since the version was evicted"}
 
 func is[E error](err error) bool {
 	_, ok := errors.AsType[E](err)

@@ -108,6 +108,8 @@ func (c *Catalog) enrol(tasks []*task, callOff context.CancelCauseFunc) {
 		t.g.tasks = append(t.g.tasks, t)
 		if t.g.rec.Retired && !t.forReader {
 			callOff(lifecycle.ErrOvertaken)
+		} else if t.supersededLocked() {
+			callOff(context.Canceled)
 		}
 	}
 }
@@ -118,8 +120,8 @@ func (c *Catalog) dismiss(tasks []*task) {
 	for _, t := range tasks {
 		g := t.g
 		g.tasks = slices.DeleteFunc(g.tasks, func(other *task) bool { return other == t })
-		// Staging goes on without anyone waiting. A listing does not, nor what its last user may not lease, nor a share of a failed spread.
-		unwanted := g.run != nil && (g.run.listOnly || g.run.agreement.awaited() || is[*LimitError](t.err))
+		// Staging goes on without anyone waiting, until its order is withdrawn. A listing does not, nor a share of a failed spread.
+		unwanted := g.run != nil && (g.run.listOnly || g.run.agreement.awaited())
 		if unwanted && len(g.tasks) == 0 {
 			g.run.cancel()
 		}
@@ -174,7 +176,7 @@ func (t *task) attend(ctx context.Context, joined func()) error {
 		if err := t.checkAttempts(); err != nil {
 			return err
 		}
-		r, mine := t.join()
+		r, mine := t.join(ctx)
 		joined()
 		if r == nil {
 			delay.Sleep(ctx, turnPause)
@@ -273,6 +275,7 @@ func (c *Catalog) fillAfter(chosen *choice, o order) {
 		defer end()
 		err := c.fillUnattended(ctx, &task{order: o, g: g, unattended: true, beforeEvicting: func() error {
 			ch.releaseSpentBase()
+			c.measureLeases()
 			return g.checkSwitch(o.who, lease.Key{})
 		}})
 		g.retireIfReplaced(err)
@@ -282,7 +285,7 @@ func (c *Catalog) fillAfter(chosen *choice, o order) {
 		if err == nil {
 			err = c.commit(o.who, nil, commitment{gen: g, switches: true})
 		}
-		if err != nil && ctx.Err() == nil {
+		if err != nil && ctx.Err() == nil && !errors.Is(err, context.Canceled) {
 			c.log.Warn("a refresh is not finished", "version", g.String(), "error", err)
 		}
 	})

@@ -143,6 +143,7 @@ func (c *Catalog) takeHoldLocked(terms *lease.Lease, cm *commitment) {
 		c.leaveJobLocked(before)
 	}
 	hold := lease.Hold{Dataset: text.Raw(g.name.Dataset), Version: text.Raw(g.name.Version), Generation: g.id, Scopes: []lease.Scope{cm.scope}}
+	hold.UnmeasuredBy = cm.unmeasuredBy
 	isNewHold := before == nil || before.Hold(hold.Name()) == nil
 	c.leases.Take(terms, hold, c.now())
 	switch {

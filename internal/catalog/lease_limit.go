@@ -1,6 +1,9 @@
 package catalog
 
 import (
+	"slices"
+
+	"stagefs/internal/lease"
 	"stagefs/internal/lifecycle"
 	"stagefs/internal/source"
 	"stagefs/internal/spread"
@@ -21,8 +24,20 @@ func (q *request) checkLeaseCount() error {
 }
 
 func (q *request) leaseIsLimited() bool {
-	limit := q.c.cfg().Users.MaxLeased
-	return q.leasing != nil && !isOperator(q.wish.who) && (limit.Bytes != 0 || limit.Share != 0)
+	return q.leasing != nil && !isOperator(q.wish.who) && q.c.limitsLeases()
+}
+
+func (c *Catalog) limitsLeases() bool {
+	limit := c.cfg().Users.MaxLeased
+	return limit.Bytes != 0 || limit.Share != 0
+}
+
+// unmeasured returns the request's ID if it leases an item before the limit can be applied to all of that.
+func (q *request) unmeasured(it *item) string {
+	if !q.leaseIsLimited() || it.gen.frozen() {
+		return ""
+	}
+	return q.id
 }
 
 // checkLeaseLimit returns a LimitError if the user would lease too much with all the request's
@@ -31,7 +46,23 @@ func (q *request) checkLeaseLimit(blamed *item, items []*item) error {
 	if !q.leaseIsLimited() {
 		return nil
 	}
-	c, uid := q.c, q.wish.who.UID
+	c, key := q.c, q.wish.lease
+	c.mu.Lock()
+	counted := slices.DeleteFunc(slices.Clone(items), func(it *item) bool { return it.overLimit && it != blamed })
+	for _, it := range counted {
+		leasedBeforeInterruption := c.leases.UnmeasuredBy(key, lifecycle.Name(it.gen.name)) == q.id
+		it.newlyLeased = it.newlyLeased || !c.table.HasLease(it.gen.id, key) || leasedBeforeInterruption
+	}
+	c.mu.Unlock()
+	refusal := c.checkLeasedBytes(key.UID, blamed.gen, counted)
+	if refusal != nil {
+		q.unlease(blamed, refusal)
+	}
+	return refusal
+}
+
+// checkLeasedBytes returns a LimitError if a user's leases, with the items, hold too much.
+func (c *Catalog) checkLeasedBytes(uid uint32, blamed *generation, items []*item) error {
 	leased := map[source.Name]*generation{}
 	c.mu.Lock()
 	for l := range c.leases.All {
@@ -42,10 +73,6 @@ func (q *request) checkLeaseLimit(blamed *item, items []*item) error {
 		}
 	}
 	for _, it := range items {
-		if it.overLimit && it != blamed {
-			continue
-		}
-		it.newlyLeased = it.newlyLeased || !c.table.HasLease(it.gen.id, q.wish.lease)
 		leased[it.gen.name] = it.gen
 	}
 	shares := map[*generation][]spread.Share{}
@@ -61,10 +88,8 @@ func (q *request) checkLeaseLimit(blamed *item, items []*item) error {
 	if bytes <= most {
 		return nil
 	}
-	refusal := limitErrorf("with %s, user %d would lease %s or more, and the limit is %s (max_leased); release a lease, or read it without one",
-		blamed.gen, uid, units.Size(bytes), units.Size(most))
-	q.unlease(blamed, refusal)
-	return refusal
+	return limitErrorf("with %s, user %d would lease %s or more, and the limit is %s (max_leased); release a lease, or read it without one",
+		blamed, uid, units.Size(bytes), units.Size(most))
 }
 
 // unlease takes an item off the request's lease, unless an earlier request put it there for a job that may be running.
@@ -77,13 +102,21 @@ func (q *request) unlease(it *item, refusal error) {
 	if !newlyLeased {
 		return
 	}
-	c.log.Warn("a version was taken off a lease", "lease", key.ID, "error", refusal)
 	c.mu.Lock()
-	it.gen.unleased[key.UID] = text.Raw("it is not leased: " + refusal.Error())
-	if c.table.HasLease(it.gen.id, key) {
-		c.dropHoldLocked(key, lifecycle.Name(it.gen.name))
-	}
+	it.gen.unleaseLocked(key, refusal)
 	c.mu.Unlock()
+	c.storeUnleased(key, refusal)
+}
+
+func (g *generation) unleaseLocked(key lease.Key, refusal error) {
+	g.unleased[key.UID] = text.Raw("it is not leased: " + refusal.Error())
+	if g.c.table.HasLease(g.id, key) {
+		g.c.dropHoldLocked(key, lifecycle.Name(g.name))
+	}
+}
+
+func (c *Catalog) storeUnleased(key lease.Key, refusal error) {
+	c.log.Warn("a version was taken off a lease", "lease", key.ID, "error", refusal)
 	_ = c.saveLease(key) // the lease loop tries again
 }
 

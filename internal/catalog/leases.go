@@ -193,6 +193,7 @@ func (c *Catalog) leaseLoop(ctx context.Context) {
 		for i := range leases {
 			c.reviewLease(&leases[i], signs)
 		}
+		c.measureLeases()
 		for _, key := range c.leaseFiles.Unsaved() {
 			_ = c.saveLease(key) // the next round tries again
 		}

@@ -55,9 +55,13 @@ func (l *datasetLayout) pathOf(n source.Name) string {
 
 // replace stages a lost generation's version again, if that was done or under way.
 func (l *datasetLayout) replace(lost *generation) {
-	c, rec := l.c, lost.record()
+	c := l.c
+	c.mu.Lock()
+	rec := lost.rec
+	requestStartsOver := rec.Wanted && c.inProgressLocked(rec.Askers)
+	c.mu.Unlock()
 	wasStaged := !rec.Pending && (rec.Wanted || lost.frozen())
-	if c.retire(lifecycle.Lost, lost) != nil || !wasStaged {
+	if c.retire(lifecycle.Lost, lost) != nil || !wasStaged || requestStartsOver {
 		return
 	}
 	c.spawn(func(ctx context.Context) {

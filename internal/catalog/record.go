@@ -52,6 +52,7 @@ type record struct {
 	Under    []text.Raw      `json:"under,omitempty"`
 	List     pathlist.ID     `json:"list,omitempty"`
 	Share    spread.Share    `json:"share,omitzero"`
+	Askers   []asker         `json:"askers,omitempty"`
 
 	Cancelled bool `json:"cancelled,omitempty"` // that order was, so the version does not turn hot
 
@@ -94,12 +95,6 @@ func (rec *record) scope() lease.Scope {
 }
 
 func (rec *record) filtered() bool { return !rec.scope().All() }
-
-// lastOrder returns the one that was last carried out.
-func (c *Catalog) lastOrder(rec *record) order {
-	filter := c.filterOf(rec.scope())
-	return order{who: rec.StagedBy, why: string(rec.Why), job: rec.Wanted && rec.Insists, partial: rec.Partial, filter: filter}
-}
 
 func (g *generation) record() record {
 	g.c.mu.Lock()

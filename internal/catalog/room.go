@@ -1,6 +1,7 @@
 package catalog
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -42,9 +43,10 @@ func (c *Catalog) makeRoom(ctx context.Context, all, tasks []*task, round int) e
 	a := &admission{c: c, filling: tasks[0].filling, tasks: tasks, needs: needs, inUse: map[uint32]string{}, began: c.now()}
 	a.isRetry = round > 1
 	defer a.setWaiting(false)
+	tasks[0].awaitAskers(ctx)
 	for ctx.Err() == nil {
 		for _, t := range all {
-			if err := t.checkBeforeEvicting(); err != nil {
+			if err := cmp.Or(t.checkBeforeEvicting(), ctx.Err()); err != nil {
 				return err
 			}
 		}

@@ -9,7 +9,6 @@ import (
 
 	"stagefs/cache"
 	"stagefs/internal/source"
-	"stagefs/internal/text"
 	"stagefs/stager"
 )
 
@@ -32,6 +31,9 @@ type order struct {
 	fingerprint, digest string
 	// agreement, if set, must be reached before anything is evicted for the order.
 	agreement *agreement
+	// askers are the requests that stand behind it, if any. resumed says that they were interrupted, and that it comes from the record.
+	askers  []asker
+	resumed bool
 }
 
 // resumable reports whether a restart carries on with the order. Nobody would be there to check what it expects,
@@ -84,12 +86,12 @@ func (g *generation) beingVerifiedLocked() bool {
 
 // join returns the generation's run, starting one for the task if there is none. If that run
 // is the one that the task wants, a restart would resume it by the time that join returns.
-// It returns nil if the next run is another filling's to start.
-func (t *task) join() (r *run, mine bool) {
+// It returns nil if the next run is another filling's to start, or the task was called off.
+func (t *task) join(ctx context.Context) (r *run, mine bool) {
 	g, c := t.g, t.g.c
 	g.shedding.Lock()
 	c.mu.Lock()
-	if othersTurn := g.turn != nil && g.turn != t.filling; othersTurn && g.run == nil {
+	if othersTurn := g.turn != nil && g.turn != t.filling; othersTurn && g.run == nil || ctx.Err() != nil {
 		c.mu.Unlock()
 		g.shedding.Unlock()
 		return nil, false
@@ -120,36 +122,6 @@ func (g *generation) newRunLocked(t *task) *run {
 	g.run, g.failure, g.exceedsCapacity = r, failure{}, false
 	g.c.table.BeginWork(g.id)
 	return r
-}
-
-// recordLocked notes an order in the record, and reports whether that must be durable before the order is confirmed.
-func (g *generation) recordLocked(o *order, first bool) bool {
-	rec := &g.rec
-	switch {
-	case g.frozen():
-		return false
-	case o.looking && g.fetcher.IsArchive() && rec.Why == "":
-		rec.StagedBy, rec.Why, rec.LookedAt = o.who, whyRead, true
-		g.readsAtLook = g.tally.reads()
-		g.unsaved.Store(true)
-		return false
-	case o.looking:
-		return false
-	}
-	wanted := o.resumable(g) && !rec.Retired
-	if first || !rec.Wanted {
-		rec.StagedBy, rec.Why, rec.LookedAt = o.who, text.Raw(o.why), false
-		rec.Cancelled = false
-		files := scopeOf(o.filter, false)
-		rec.Include, rec.Exclude = files.Include, files.Exclude
-		rec.Under, rec.List, rec.Share = files.Under, files.List, files.Share
-		rec.Wanted, rec.Insists, rec.Partial = wanted, o.job, o.partial
-		g.unsaved.Store(true)
-	} else if o.job && !rec.Insists || o.partial && !rec.Partial {
-		rec.Insists, rec.Partial = rec.Insists || o.job, rec.Partial || o.partial
-		g.unsaved.Store(true)
-	}
-	return true
 }
 
 func (r *run) priority() source.Priority {

@@ -27,6 +27,7 @@ const (
 type request struct {
 	c *Catalog
 	api.StageRequest
+	id          string // see identify
 	wish        wish
 	filter      stager.Filter // its patterns and its list; each item adds its path
 	releaseList func()
@@ -115,6 +116,7 @@ func (c *Catalog) newRequest(ctx context.Context, caller Caller, req api.StageRe
 		q.leasing = &leasing{terms: terms, warn: func(err error) { q.warn("%v", err) }, workDir: workDirOf(caller.PID)}
 		q.wish.lease = terms.Key()
 	}
+	q.id = q.identify()
 	return q, err
 }
 
@@ -153,9 +155,11 @@ func (c *Catalog) start(q *request) error {
 		q.releaseList()
 		return err
 	}
+	q.takeUpOrders()
 	c.trackLeasing(q.leasing, true)
 	q.beginWaiting()
 	finish := func(err error) {
+		q.handOverOrders(err)
 		q.endWaiting(err)
 		c.trackLeasing(q.leasing, false)
 		c.queue.remove(q)

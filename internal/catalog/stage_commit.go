@@ -40,7 +40,7 @@ func (q *request) commit(items []*item, pick func(*item) bool, shows bool) error
 		it.gen.touch()
 		list = append(list, commitment{
 			gen: it.gen, scope: q.leasedScope(it), switches: it.timing != lifecycle.Never, shows: shows && q.leasing != nil,
-			movesLease: q.movesLeaseLocked(), check: func() error { return q.checkOneGenerationLocked(it) },
+			movesLease: q.movesLeaseLocked(), unmeasuredBy: q.unmeasured(it), check: func() error { return q.checkOneGenerationLocked(it) },
 		})
 	}
 	err := q.c.commit(q.wish.who, q.leasing, list...)

@@ -57,6 +57,7 @@ func (c *Catalog) tend(g *generation) (lookedAt bool) {
 		g.unsaved.Store(true)
 	}
 	rec, state, fillFailed := g.rec, c.table.State(g.id), g.failure.err != nil
+	attended := rec.Wanted && c.inProgressLocked(rec.Askers)
 	c.mu.Unlock()
 	if fillFailed || state == lifecycle.Retired || !g.source.Up() {
 		g.view.NoteUnrepaired()
@@ -75,12 +76,12 @@ func (c *Catalog) tend(g *generation) (lookedAt bool) {
 	switch {
 	case abandoned && c.since(g.LastUsed()) > idleLimit && c.retire(lifecycle.Unused, g) == nil:
 		return false
-	case state == lifecycle.Dormant || !g.source.Up():
+	case state == lifecycle.Dormant || !g.source.Up() || attended:
 	case unfinished && !rec.Insists && c.Draining() != nil: // a rule's order, or a hot version's
 	case g.data.Damaged() && !g.frozen() && !rec.Wanted:
 		g.mendLater()
 	case (unfinished || g.data.Damaged() && g.Current()) && g.due():
-		c.fillLater(g, c.lastOrder(&rec))
+		c.resumeLater(g, &rec)
 	}
 	return onlyListed || rec.LookedAt
 }

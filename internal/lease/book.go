@@ -76,7 +76,7 @@ func (b *Book) Take(terms *Lease, hold Hold, now time.Time) {
 		l.Holds = append(l.Holds, hold)
 		return
 	case have.Generation != hold.Generation:
-		have.Generation, have.Scopes = hold.Generation, hold.Scopes
+		have.Generation, have.Scopes, have.UnmeasuredBy = hold.Generation, hold.Scopes, hold.UnmeasuredBy
 	default:
 		for _, s := range hold.Scopes {
 			have.addScope(s)
@@ -89,6 +89,29 @@ func (b *Book) Take(terms *Lease, hold Hold, now time.Time) {
 func (b *Book) TakenOnce(key Key, name lifecycle.Name) bool {
 	l := b.leases[key]
 	return l != nil && l.Hold(name) != nil && l.Hold(name).takenOnce
+}
+
+// UnmeasuredBy returns that field of a hold, or "" if there is no such hold.
+func (b *Book) UnmeasuredBy(key Key, name lifecycle.Name) string {
+	if l := b.leases[key]; l != nil && l.Hold(name) != nil {
+		return l.Hold(name).UnmeasuredBy
+	}
+	return ""
+}
+
+// SetMeasured records that a request has applied the limit to the holds that it made, and reports whether that is news.
+func (b *Book) SetMeasured(key Key, request string) (changed bool) {
+	l := b.leases[key]
+	if l == nil {
+		return false
+	}
+	for i := range l.Holds {
+		if h := &l.Holds[i]; h.UnmeasuredBy == request {
+			h.UnmeasuredBy = ""
+			changed = true
+		}
+	}
+	return changed
 }
 
 // Attach ties a lease to one more process, and reports whether there is such a lease.

@@ -61,6 +61,8 @@ type Hold struct {
 	Generation uint32 `json:"generation,omitempty"`
 	// Scopes is empty in those files too, and then the hold is on all of the version.
 	Scopes []Scope `json:"scopes,omitempty"`
+	// UnmeasuredBy names the request that made the hold, until the version's size is known to be within its user's limit.
+	UnmeasuredBy string `json:"unmeasured_by,omitempty"`
 
 	// takenOnce says that this process made the hold, and that no request has taken it again.
 	takenOnce bool

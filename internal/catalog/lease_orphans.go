@@ -1,0 +1,68 @@
+package catalog
+
+import (
+	"stagefs/internal/lease"
+	"stagefs/internal/lifecycle"
+	"stagefs/internal/source"
+)
+
+// orphan is a hold whose request was interrupted before it knew the version's size.
+type orphan struct {
+	key     lease.Key
+	g       *generation
+	request string
+	// settled says that the version is no longer being staged, so that its size is as well known as it will be.
+	settled bool
+}
+
+// measureLeases applies the limit in the place of requests that a restart or an outage has interrupted.
+func (c *Catalog) measureLeases() {
+	for _, o := range c.orphans() {
+		var refusal error
+		if c.limitsLeases() {
+			refusal = c.checkLeasedBytes(o.key.UID, o.g, nil)
+		}
+		if refusal != nil || o.settled {
+			c.settleOrphan(o, refusal)
+		}
+	}
+}
+
+func (c *Catalog) orphans() (list []orphan) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for l := range c.leases.All {
+		for _, h := range l.Holds {
+			if h.UnmeasuredBy == "" || c.asking[h.UnmeasuredBy] > 0 {
+				continue
+			}
+			if g := c.currentLocked(source.Name(h.Name())); g != nil {
+				list = append(list, orphan{key: l.Key(), g: g, request: h.UnmeasuredBy, settled: !g.rec.Wanted && g.run == nil})
+			}
+		}
+	}
+	return list
+}
+
+// settleOrphan accepts a hold or, with a refusal, ends it and its request's orders.
+func (c *Catalog) settleOrphan(o orphan, refusal error) {
+	name := lifecycle.Name(o.g.name)
+	var withdrawn []*generation
+	c.mu.Lock()
+	isOrphan := c.leases.UnmeasuredBy(o.key, name) == o.request && c.asking[o.request] == 0
+	if isOrphan && refusal != nil {
+		o.g.unleaseLocked(o.key, refusal)
+		withdrawn = c.withdrawLocked(o.request)
+	} else if isOrphan {
+		c.leases.Get(o.key).Hold(name).UnmeasuredBy = ""
+	}
+	c.mu.Unlock()
+	for _, g := range withdrawn {
+		g.flush()
+	}
+	if isOrphan && refusal != nil {
+		c.storeUnleased(o.key, refusal)
+	} else if isOrphan {
+		_ = c.saveLease(o.key) // the lease loop tries again
+	}
+}
