@@ -12,6 +12,7 @@ import (
 type guard struct {
 	protected atomic.Bool
 	unseen    atomic.Bool // no reader can have seen the tree yet
+	spread    atomic.Bool // what is not local is staged on other nodes
 
 	mu     sync.Mutex
 	behind map[uint64]struct{} // the directories in which a change was withheld
@@ -41,6 +42,9 @@ func (g *Generation) Protected() bool { return g.guard.protected.Load() }
 // SetUnseen lifts protection while no reader can have seen the tree, as when an
 // archive is first unpacked and a later member may replace an earlier one.
 func (g *Generation) SetUnseen(unseen bool) { g.guard.unseen.Store(unseen) }
+
+// SetSpread says whether other nodes have staged what is not local, so that protection covers every file.
+func (g *Generation) SetSpread(spread bool) { g.guard.spread.Store(spread) }
 
 func (g *Generation) guarding() bool { return g.Protected() && !g.guard.unseen.Load() }
 
@@ -82,8 +86,8 @@ func (g *Generation) ClearBehind(dir uint64) {
 	delete(g.guard.behind, dir)
 }
 
-// Keeps reports whether protection is on and covers a node: a file that is empty or has
-// a local piece, a directory that is Listed or has entries, or a node of any other type.
+// Keeps reports whether protection is on and covers a node: a file that is empty, is spread or has ever
+// had a local piece, a directory that is Listed or has entries, or a node of any other type.
 func (g *Generation) Keeps(serial uint64) (kept bool, err error) {
 	if !g.guarding() {
 		return false, nil
@@ -98,7 +102,7 @@ func (g *Generation) Keeps(serial uint64) (kept bool, err error) {
 	return kept, err
 }
 
-// staged reports whether a reader can have any of a node without the source. The caller holds keys or editing.
+// staged reports whether a reader can have had any of a node without the source. The caller holds keys or editing.
 func (g *Generation) staged(from pages, n *Node) (bool, error) {
 	switch {
 	case n.Stale || n.Refused: // a refused link only stands in until someone may follow it
@@ -106,8 +110,8 @@ func (g *Generation) staged(from pages, n *Node) (bool, error) {
 	case n.IsDir() && !n.Listed:
 		first, err := links(from, n.Serial, "", 1)
 		return len(first) > 0, err
-	case n.IsFile() && n.Size > 0:
-		return g.anyLocal(n)
+	case n.IsFile() && n.Size > 0 && !g.guard.spread.Load():
+		return g.anyPiece(n, everLocal)
 	}
 	return true, nil
 }

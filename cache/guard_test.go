@@ -38,20 +38,30 @@ func storePiece(slot *Slot, n *Node, i int64) error {
 func TestProtectionKeepsWhatWasStaged(t *testing.T) {
 	s := open(t, settings(t.TempDir()))
 	file := func(size int) manifest.Attr { return item("", 5, size).Attr }
+	announce := func(g *Generation, n *Node) {
+		check(t, g.Expect([]Expected{{n.Serial, []manifest.Piece{manifest.Describe(content(n))}}}))
+	}
 	kinds := map[string]struct {
 		attr  manifest.Attr
 		stage func(*Generation, *Node)
 		kept  bool
 	}{
-		"a local file":         {file(9), func(g *Generation, n *Node) { keepPiece(t, g, n, 0) }, true},
-		"a half-local file":    {file(manifest.PieceSize + 1), func(g *Generation, n *Node) { keepPiece(t, g, n, 1) }, true},
-		"an empty file":        {file(0), nil, true},
-		"a link":               {manifest.Attr{Mode: syscall.S_IFLNK, Target: "t"}, nil, true},
-		"a listed directory":   {dirAttr, func(g *Generation, n *Node) { check(t, g.SetDir(n.Serial, dirAttr, true)) }, true},
-		"a directory of one":   {dirAttr, func(g *Generation, n *Node) { put(t, g, n.Serial, item("f", 6, 1)) }, true},
-		"a file at the source": {file(9), nil, false},
-		"an unknown directory": {dirAttr, nil, false},
-		"a refused link":       {manifest.Attr{Mode: syscall.S_IFLNK, Target: "/t", Leaves: true, Refused: true}, nil, false},
+		"a local file":      {file(9), func(g *Generation, n *Node) { keepPiece(t, g, n, 0) }, true},
+		"a half-local file": {file(manifest.PieceSize + 1), func(g *Generation, n *Node) { keepPiece(t, g, n, 1) }, true},
+		"a file that was shed": {file(9), func(g *Generation, n *Node) {
+			keepPiece(t, g, n, 0)
+			check(t, second(g.Shed(nil)))
+			announce(g, n)
+		}, true},
+		"a published file":       {file(9), announce, false},
+		"a file on another node": {file(9), func(g *Generation, _ *Node) { g.SetSpread(true) }, true},
+		"an empty file":          {file(0), nil, true},
+		"a link":                 {manifest.Attr{Mode: syscall.S_IFLNK, Target: "t"}, nil, true},
+		"a listed directory":     {dirAttr, func(g *Generation, n *Node) { check(t, g.SetDir(n.Serial, dirAttr, true)) }, true},
+		"a directory of one":     {dirAttr, func(g *Generation, n *Node) { put(t, g, n.Serial, item("f", 6, 1)) }, true},
+		"a file at the source":   {file(9), nil, false},
+		"an unknown directory":   {dirAttr, nil, false},
+		"a refused link":         {manifest.Attr{Mode: syscall.S_IFLNK, Target: "/t", Leaves: true, Refused: true}, nil, false},
 	}
 	routes := map[string]func(g *Generation, n *Node) error{
 		"put":    func(g *Generation, _ *Node) error { return second(g.Put(Root, []Item{item("name", 77, 3)})) },
@@ -75,6 +85,7 @@ func TestProtectionKeepsWhatWasStaged(t *testing.T) {
 				t.Errorf("%s by %s: kept %v, noted %v", kind, route, kept, g.Behind(Root))
 			}
 			g.Protect(false)
+			g.SetSpread(false)
 			g.ClearBehind(Root)
 			check(t, g.Remove(Root, []string{"name"}))
 		}

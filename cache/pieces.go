@@ -157,14 +157,30 @@ func (g *Generation) localBytes(n *Node) (bytes int64, err error) {
 	return bytes, nil
 }
 
-func (g *Generation) anyLocal(n *Node) (bool, error) {
+// AnyLocal reports whether a piece of a file is local.
+func (g *Generation) AnyLocal(n *Node) (found bool, err error) {
+	err = g.view(func() (err error) {
+		found, err = g.anyPiece(n, func(p manifest.Piece) bool { return p.Local })
+		return err
+	})
+	return found, err
+}
+
+func (g *Generation) anyPiece(n *Node, accept func(manifest.Piece) bool) (bool, error) {
 	for i := range manifest.Pieces(n.Size) {
-		if p, _, err := g.piece(n.pieceKey(i)); err != nil || p.Local {
-			return p.Local, err
+		if p, _, err := g.piece(n.pieceKey(i)); err != nil {
+			return false, err
+		} else if accept(p) {
+			return true, nil
 		}
 	}
 	return false, nil
 }
+
+// shedOffset, in a piece that is not local, tells one that was shed from one that a publication has only announced.
+const shedOffset = 1
+
+func everLocal(p manifest.Piece) bool { return p.Local || p.Offset == shedOffset }
 
 func (g *Generation) eachLocalPiece(n *Node, visit func(i int64, p *manifest.Piece)) error {
 	for i := range manifest.Pieces(n.Size) {

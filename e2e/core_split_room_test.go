@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"os"
 	"strings"
 	"testing"
 
@@ -59,4 +60,20 @@ func TestErrorAboutASplitsRoomNamesTheOtherSplits(t *testing.T) {
 		t.Errorf("a lease is named that is another's, or holds none of those files: %v", r)
 	}
 	n.Run("stage", "data@v1", "--include", "shard1").Want(t, 4, "their-lease")
+}
+
+func TestShedFileNeverReadsAsNewContentUnderALease(t *testing.T) {
+	t.Parallel()
+	n := startCrampedNode(t, "")
+	shards := n.writeShards(3, 40)
+	path := n.Stage("data@v1", "--include", "shard0", "--lease", "running")
+	n.Stage("data@v1", "--include", "shard1")
+	n.Stage("data@v1", "--include", "shard2") // in the room of shard1
+	n.Restart()
+	n.write("sets/data/v1/shard1", "new")
+	if got, err := os.ReadFile(path + "/shard1"); err == nil && string(got) != shards[1] {
+		t.Errorf("the file has become %.20q", got)
+	}
+	n.OK("release", "running")
+	n.wantFile(n.Stage("data@v1", "--include", "shard1")+"/shard1", "new")
 }

@@ -97,9 +97,13 @@ func (v *Version) readAhead(r source.Request, n *cache.Node, i int64) {
 
 // Check answers a reader who opens a file that is not local. It finds out now,
 // while the kernel can still look the name up again, if the file has changed.
-// One that protection keeps opens whatever the source has, since some of it is local.
+// Under protection, one of which some is local opens whatever the source has.
 func (v *Version) Check(ctx context.Context, who source.Identity, n *cache.Node) error {
-	if kept, err := v.Gen.Keeps(n.Serial); err != nil || kept && v.Gen.Summary() == nil {
+	kept, err := v.Gen.Keeps(n.Serial)
+	if kept && n.Size > 0 {
+		kept, err = v.Gen.AnyLocal(n)
+	}
+	if err != nil || kept && v.Gen.Summary() == nil {
 		return err
 	}
 	w, err := v.want(n, 0)

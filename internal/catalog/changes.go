@@ -23,6 +23,7 @@ func (g *generation) mirror() {
 	g.awaitsReader.Store(!protected && table.IsLeased(g.id))
 	// An archive cannot change, and until it has been read a later member must be able to replace an earlier.
 	g.data.Protect(protected && !g.fetcher.IsArchive())
+	g.data.SetSpread(protected && g.holdsLeasedShareLocked())
 	switch {
 	case state == lifecycle.Current && g.rec.Pending:
 		g.rec.Pending = false

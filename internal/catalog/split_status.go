@@ -51,6 +51,7 @@ func (g *generation) editSplit(who source.Identity, filter stager.Filter, change
 		}
 		change(&split)
 		rec.Splits = append(splits[max(len(splits)+1-maxSplits, 0):], split)
+		g.mirror() // a share may have become complete
 	})
 }
 
