@@ -3,7 +3,11 @@ package fusefs
 import (
 	"bytes"
 	"context"
+	"errors"
 	"slices"
+	"time"
+
+	"stagefs/internal/delay"
 )
 
 // Entry is a name in a dataset's directory, or with an empty Dataset a name at the root.
@@ -23,6 +27,39 @@ func (s *Server) ForgetAll(entries []Entry) error {
 	ctx, cancel := context.WithTimeout(s.ctx, helperLimit)
 	defer cancel()
 	return s.invalidate(ctx, entries)
+}
+
+// stuckAfter is how long a request has waited once its source counts as hanging, and not as busy.
+const stuckAfter = time.Second
+
+var errLookupWaits = errors.New("a lookup in the dataset's directory is waiting for the NAS; try again once that answers")
+
+// ForgetPatiently is ForgetAll for a caller who tries again. It does not queue behind a request
+// that is stuck, since all lookups in that directory would then wait too, even of ready versions.
+func (s *Server) ForgetPatiently(entries []Entry) error {
+	ctx, cancel := context.WithTimeout(s.ctx, helperLimit)
+	defer cancel()
+	for began := time.Now(); ; {
+		var tolerated time.Duration
+		if time.Since(began) > stuckAfter { // a busy directory may never be free
+			tolerated = stuckAfter
+		}
+		var free, held []Entry
+		for _, e := range entries {
+			if dir, known := s.state.datasetDir(e.Dataset); known && s.dirLocks.heldFor(dir, tolerated) {
+				held = append(held, e)
+			} else {
+				free = append(free, e)
+			}
+		}
+		if err := s.ForgetAll(free); err != nil || len(held) == 0 {
+			return err
+		}
+		if !delay.Sleep(ctx, 5*time.Millisecond) {
+			return errLookupWaits
+		}
+		entries = held
+	}
 }
 
 func (s *Server) invalidate(ctx context.Context, entries []Entry) error {

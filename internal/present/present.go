@@ -131,7 +131,7 @@ func (p *Presenter) Withdraw(views ...*View) error {
 			told = append(told, v)
 		}
 	}
-	if err := p.server().ForgetAll(entries); err != nil {
+	if err := p.server().ForgetPatiently(entries); err != nil {
 		return err
 	}
 	for _, v := range told {
