@@ -5,6 +5,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"stagefs/internal/api"
 	"stagefs/internal/testkit/harness"
@@ -81,4 +82,18 @@ func TestLeasesOfAJob(t *testing.T) {
 	if leases := n.Status("set@v1").Leases; len(leases) != 1 || leases[0].ID != "sweep" || len(n.Status("notes").Leases) > 0 {
 		t.Errorf("want only the lease that the user named to outlive the job: %+v", leases)
 	}
+}
+
+func TestLeaseTimeRunsFromWhenItsClientLeaves(t *testing.T) {
+	t.Parallel()
+	n := startNode(t, unsealedConfig)
+	n.write("sets/set/v1/file", "data")
+	reached, _ := n.holdReads(func(string, int64) bool { return true })
+	pid, _ := n.spawn(n.Command("stage", "set@v1", "--lease", "job", "--ttl", "1h"))
+	harness.Eventually(t, "staging to begin", reached)
+	expires := func() time.Time { return n.Status("set@v1").Leases[0].Expires }
+	first := expires()
+	time.Sleep(1100 * time.Millisecond) // a lease is not stored again for less
+	n.must(syscall.Kill(pid, syscall.SIGTERM))
+	harness.Eventually(t, "the lease's time to start anew", func() bool { return expires().After(first) })
 }

@@ -62,6 +62,9 @@ func (q *request) checkOneGenerationLocked(it *item) error {
 // detach notes that the client has its answer, or has stopped waiting for it. Its job may read from now on.
 func (q *request) detach() {
 	q.handing.Lock()
+	if len(q.leasedItemsLocked()) > 0 {
+		q.c.restartLease(q.leasing)
+	}
 	q.detached = true
 	q.c.mu.Lock()
 	if q.leasing != nil {
