@@ -48,6 +48,17 @@ func (g *Generation) Claimed() int64 {
 	return 0
 }
 
+// Promised returns the part of g's claim that is not written yet, whether or not a write has reserved it.
+func (g *Generation) Promised() int64 {
+	sp := &g.store.space
+	sp.mu.Lock()
+	defer sp.mu.Unlock()
+	if c := sp.claims[g]; c != nil {
+		return c.left + c.drawn
+	}
+	return 0
+}
+
 // RoomFor returns the room that the generations could fill together: their own claims are
 // theirs, and their own listings count against them. It is negative if others have claimed
 // more than there is, so that a need less RoomFor is what must be freed.

@@ -40,6 +40,7 @@ type space struct {
 // Usage is the state of the cache's space, in bytes.
 type Usage struct {
 	Capacity int64
+	SetAside int64 // by which that is lower than configured
 	Used     int64 // all that the cache takes, Listings included
 	// Listings is the part of Used that is charged to nobody: the index of names
 	// without local data, and dead index data that awaits compaction.
@@ -128,6 +129,7 @@ func (s *Store) Usage() Usage {
 		Capacity: sp.capacity, Used: s.chargedUse() + sp.listings(), Listings: sp.listings(), Room: max(s.roomFor(), 0),
 		DiskFree: blocks, DiskFull: disk < manifest.PieceSize && disk < capacity, NoInodes: blocks > 0 && sp.noInodes,
 	}
+	u.SetAside = sp.setCapacity - sp.capacity
 	u.Overdraft = max(u.Used-sp.capacity, s.floor()-free, 0)
 	u.Excess = max(s.chargedUse()-sp.capacity, s.floor()-free-u.Listings, 0)
 	outOfInodes := blocks > 0 && free == 0

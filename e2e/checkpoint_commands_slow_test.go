@@ -32,6 +32,7 @@ func TestSlowCheckpointBufferTakesItsRoomFromTheCache(t *testing.T) {
 	d.Reload(rootsConfig(root) + fmt.Sprintf("capacity = %d\n", buffer))
 	harness.Eventually(t, "the cache to make room", func() bool { return d.Metric("stagefs_cache_disk_free_bytes") >= buffer })
 	wantSame(t, "the disk is called full", d.Metric("stagefs_cache_disk_full"), 0)
+	d.Run("stage", "a@v1", "b@v1").Want(t, 4, "room for checkpoints")
 	d.Reload("warm = false\n")
 	harness.Eventually(t, "the cache to have its capacity back", func() bool { return d.Info().CapacityBytes == whole })
 }

@@ -32,6 +32,9 @@ var errUnrehearsed = errors.New("not rehearsed")
 // errWait means that the room is held by requests that may yet let go of it.
 var errWait = errors.New("waiting for room")
 
+// errDoesNotFit means that no plan gives the room. The error for the user is made without a lock, since that asks the NAS.
+var errDoesNotFit = errors.New("does not fit")
+
 // makeRoom gets those tasks of a filling their room that are short of it, or evicts nothing.
 func (c *Catalog) makeRoom(ctx context.Context, all, tasks []*task, round int) error {
 	var needs []*need
@@ -72,6 +75,9 @@ func (c *Catalog) makeRoom(ctx context.Context, all, tasks []*task, round int) e
 		case errors.Is(err, errWait):
 			a.setWaiting(true)
 			delay.Sleep(ctx, a.pause())
+		case errors.Is(err, errDoesNotFit):
+			a.setWaiting(false)
+			return c.roomError(tasks, a.refusedBy)
 		default:
 			return err
 		}
@@ -108,6 +114,8 @@ type admission struct {
 	// tried is the last plan whose victims were found not to be open, while an agreement is awaited.
 	tried   []space.Step
 	triedAt time.Time
+	// refusedBy is the cache in which the filling was found not to fit.
+	refusedBy *holdings
 }
 
 func (a *admission) setWaiting(waiting bool) {
@@ -210,7 +218,8 @@ func (a *admission) plan() error {
 			return errWait
 		case plan.Outcome == space.DoesNotFit && request.Partial && a.room() >= worthFilling:
 		case plan.Outcome == space.DoesNotFit:
-			return c.roomError(a.tasks, holdings)
+			a.refusedBy = holdings
+			return errDoesNotFit
 		}
 		err := a.carryOut(holdings, plan.Steps)
 		busy, ok := errors.AsType[*InUseError](err)
@@ -280,15 +289,19 @@ func (a *admission) request() space.Request {
 			continue
 		}
 		r.Patient = r.Patient || a.standingLocked(g) == undecided && c.since(a.began) < patience
-		var ahead int64
-		for _, t := range g.tasks {
-			if t.filling.waiting && t.filling.number < a.filling.number {
-				ahead = max(ahead, t.waitsFor)
-			}
-		}
-		r.Ahead += ahead
+		r.Ahead += g.aheadOfLocked(a.filling)
 	}
 	return r
+}
+
+// aheadOfLocked returns the room for g that requests wait for which are older than f.
+func (g *generation) aheadOfLocked(f *filling) (bytes int64) {
+	for _, t := range g.tasks {
+		if t.filling.waiting && t.filling.number < f.number {
+			bytes = max(bytes, t.waitsFor)
+		}
+	}
+	return bytes
 }
 
 func (a *admission) needed() (bytes int64) {
@@ -329,8 +342,10 @@ func (a *admission) admit(evicted bool) {
 	a.filling.evicted = a.filling.evicted || evicted
 }
 
-func (a *admission) owns(g *generation) bool {
-	return slices.ContainsFunc(g.tasks, func(t *task) bool { return t.filling == a.filling })
+func (a *admission) owns(g *generation) bool { return g.filledByLocked(a.filling) }
+
+func (g *generation) filledByLocked(f *filling) bool {
+	return slices.ContainsFunc(g.tasks, func(t *task) bool { return t.filling == f })
 }
 
 func (a *admission) needsSplitOf(g *generation) bool {

@@ -2,10 +2,12 @@ package catalog
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 
 	"stagefs/internal/lease"
 	"stagefs/internal/lifecycle"
@@ -15,10 +17,14 @@ import (
 )
 
 // roomError explains to the owner of some tasks why they do not fit. hs may be nil.
+// It may ask the NAS, so the caller holds no lock.
 func (c *Catalog) roomError(tasks []*task, hs *holdings) error {
 	usage := c.store.Usage()
 	e := &RoomError{Limit: "the cache's capacity is " + units.Size(usage.Capacity) + " (for data and its index)", Split: !tasks[0].filter.All()}
 	e.Share = !tasks[0].filter.Share().IsZero()
+	if usage.SetAside > 0 {
+		e.Limit += ", lowered from " + units.Size(usage.Capacity+usage.SetAside) + " to leave the disk room for checkpoints"
+	}
 	if usage.DiskFull && usage.NoInodes {
 		e.Limit = "the cache disk has too few free inodes"
 	} else if usage.DiskFull {
@@ -72,25 +78,55 @@ func (t *task) whyOtherFilesStay() string {
 	return "dropping them would not be enough"
 }
 
-// describeHolders names the largest holders that who may know of, and sums up the others.
-// evictable is the size of the versions that nothing holds.
-func (c *Catalog) describeHolders(all []holding, asker *task) (lines []string, evictable int64) {
-	who := asker.who
-	const maxNamed = 5
-	slices.SortFunc(all, func(a, b holding) int { return cmp.Compare(b.g.data.Charge(), a.g.data.Charge()) })
-	var unnamed, unnamedCount int64
+// obstacle is a generation whose room a request cannot have.
+type obstacle struct {
+	g     *generation
+	bytes int64
+	inUse string // why it is open, if it is
+}
+
+// obstacles returns those of a filling, the largest first, and the size of the data that may go.
+// Room that is promised to a generation counts as taken.
+func (c *Catalog) obstacles(all []holding, f *filling) (list []obstacle, evictable int64) {
+	taken, inUse := map[*generation]int64{}, map[*generation]string{}
 	for _, h := range all {
 		bytes := h.g.data.Charge()
 		switch {
 		case h.own:
-		case !h.Held:
+		case !h.Held || h.mayShed() && len(h.keep) == 0:
 			evictable += bytes
-		case h.g.name == asker.g.name && h.g.Current():
-			lines = append(lines, fmt.Sprintf("its present copy (%s), which serves until the refresh ends unless you evict it first", units.Size(bytes)))
-		case len(lines) < maxNamed && h.g.guard.KnownTo(who):
-			lines = append(lines, fmt.Sprintf("%s (%s; %s)", h.g, units.Size(bytes), cmp.Or(h.inUse, h.g.whyHeld(who))))
 		default:
-			unnamed += bytes
+			evictable += h.Surplus
+			taken[h.g], inUse[h.g] = max(bytes-h.Surplus, 0), h.inUse
+		}
+	}
+	for _, g := range c.generations() {
+		c.mu.Lock()
+		own, awaited := g.filledByLocked(f), g.aheadOfLocked(f)
+		c.mu.Unlock()
+		if bytes := taken[g] + max(g.data.Promised(), awaited); bytes > 0 && !own {
+			list = append(list, obstacle{g: g, bytes: bytes, inUse: inUse[g]})
+		}
+	}
+	slices.SortStableFunc(list, func(a, b obstacle) int { return cmp.Compare(b.bytes, a.bytes) })
+	return list, evictable
+}
+
+// describeHolders names the largest holders that the asker may know of, and sums up the others.
+// evictable is the size of the data that nothing holds.
+func (c *Catalog) describeHolders(all []holding, asker *task) (lines []string, evictable int64) {
+	const maxNamed = 5
+	list, evictable := c.obstacles(all, asker.filling)
+	known := asker.mayKnow(list)
+	var unnamed, unnamedCount int64
+	for i, o := range list {
+		switch {
+		case o.g.name == asker.g.name && o.g.Current():
+			lines = append(lines, fmt.Sprintf("its present copy (%s), which serves until the refresh ends unless you evict it first", units.Size(o.bytes)))
+		case len(lines) < maxNamed && known[i]:
+			lines = append(lines, fmt.Sprintf("%s (%s; %s)", o.g, units.Size(o.bytes), cmp.Or(o.inUse, o.g.whyHeld(asker.who))))
+		default:
+			unnamed += o.bytes
 			unnamedCount++
 		}
 	}
@@ -98,6 +134,31 @@ func (c *Catalog) describeHolders(all []holding, asker *task) (lines []string, e
 		lines = append(lines, fmt.Sprintf("other versions that are leased, pinned or in use (%d, with %s)", unnamedCount, units.Size(unnamed)))
 	}
 	return lines, evictable
+}
+
+// mayKnow reports for each obstacle whether the task's user may hear its name. If someone waits
+// for the error, the source is asked about the largest of those that the user has never entered.
+func (t *task) mayKnow(list []obstacle) []bool {
+	const maxAsked = 16
+	known := make([]bool, len(list))
+	var questions sync.WaitGroup
+	for i, o := range list {
+		known[i] = o.g.guard.KnownTo(t.who)
+		if !known[i] && i < maxAsked && t.job && !t.looking {
+			questions.Go(func() { known[i] = o.g.offeredTo(t.who) })
+		}
+	}
+	questions.Wait()
+	return known
+}
+
+// offeredTo reports whether the source shows g's name to who and lets them read it, as status requires.
+func (g *generation) offeredTo(who source.Identity) bool {
+	ctx, cancel := context.WithTimeout(g.c.ctx, fallbackAfter(g.source))
+	defer cancel()
+	offers, _ := g.c.offers(ctx, who, g.name.Dataset) // without an answer it is not named
+	offered := slices.ContainsFunc(offers, func(t target) bool { return t.Name == g.name || t.Version == "" })
+	return offered && g.guard.Admit(ctx, who) == nil
 }
 
 // whyHeld says what keeps g from eviction, in words that who may hear.
