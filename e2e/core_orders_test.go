@@ -33,9 +33,10 @@ func (n *node) wantNothingToResume() {
 		var record struct {
 			Dataset string
 			Wanted  bool
+			Queued  []json.RawMessage
 		}
 		n.must(err, json.Unmarshal(data, &record))
-		if record.Wanted {
+		if record.Wanted || len(record.Queued) > 0 {
 			n.t.Errorf("the order for %s would be resumed", record.Dataset)
 		}
 	}
@@ -107,4 +108,45 @@ func TestCancelledRequestEvictsNothingForItsOtherVersions(t *testing.T) {
 	n.nas.ClearFault()
 	n.must(n.await("the cancel", cancelled))
 	n.wantStates(api.Ready, residents...)
+}
+
+// queueThreeSplits has a request for each of a, b and c of queue@v1 in progress. The first cannot end before release is called.
+func (n *node) queueThreeSplits() (release func()) {
+	for _, dir := range []string{"a", "b", "c", "rest"} {
+		n.must(smallFiles.Write(n.source("queue", dir)))
+	}
+	reached, release := n.holdReads(func(string, int64) bool { return true })
+	for _, dir := range []string{"a", "b", "c"} {
+		n.Stage("queue@v1", "--include", dir, "--lease", dir, "--no-wait")
+	}
+	harness.Eventually(n.t, "a read", reached)
+	return release
+}
+
+func (n *node) completeSplits(ref string) (count int) {
+	for _, split := range n.Status(ref).Splits {
+		if split.State == api.SplitComplete {
+			count++
+		}
+	}
+	return count
+}
+
+func TestRestartResumesSplitsThatWaitedForTheirTurn(t *testing.T) {
+	t.Parallel()
+	n := startNode(t, "hot_files = 0\n")
+	release := n.queueThreeSplits()
+	n.Replace(syscall.SIGKILL)
+	release()
+	harness.Eventually(t, "all three splits", func() bool { return n.completeSplits("queue@v1") == 3 })
+	wantSame(t, "local bytes", n.Status("queue@v1").LocalBytes, 3*smallFiles.Bytes())
+}
+
+func TestCancelEndsSplitsThatWaitForTheirTurn(t *testing.T) {
+	t.Parallel()
+	n := startNode(t, "hot_files = 0\n")
+	release := n.queueThreeSplits()
+	defer time.AfterFunc(time.Second, release).Stop() // a cancel waits for the reads in flight
+	n.OK("cancel", "queue@v1")
+	n.wantNothingToResume()
 }

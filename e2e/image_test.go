@@ -114,7 +114,7 @@ func TestImageFallsBackAndSaysWhy(t *testing.T) {
 	n.waitServed("data", "sealed", "")
 	obstacle := filepath.Join(filepath.Dir(n.dataFiles()[0]), "image")
 	n.must(os.MkdirAll(filepath.Join(obstacle, "in the way"), 0o700))
-	n.Reload(noPrefetchConfig + imagesOn)
+	reloadAndWait(t, n.Daemon, noPrefetchConfig+imagesOn)
 	status := n.stage("data")
 	if status.Served != "sealed" || status.WhyNoImage == "" || strings.Contains(string(status.WhyNoImage), "prepared") {
 		t.Fatalf("the version is served as %q, for the reason %q", status.Served, status.WhyNoImage)
@@ -227,7 +227,7 @@ func TestImageFollowsTheSetting(t *testing.T) {
 	n.waitServed("data", "image", "")
 
 	open := n.open(filepath.Join(path, smallFiles.Path(0)))
-	n.Reload(noPrefetchConfig)
+	reloadAndWait(t, n.Daemon, noPrefetchConfig)
 	wantSame(t, "served while a file is open", n.stage("data").Served, "image")
 	n.must(open.Close())
 	harness.Eventually(t, "the version to be sealed", func() bool { return n.stage("data").Served == "sealed" })

@@ -98,11 +98,15 @@ type cancelPlan struct {
 	run   *run // or nil
 	// recorded says that the order which a sweep or a restart would resume is among them.
 	recorded bool
+	// queued are the orders of interrupted requests that wait for their turn.
+	queued []*order
 	// obstacle, if set, says why staging must go on, in words that the asker may hear.
 	obstacle string
 }
 
-func (p cancelPlan) stopsSomething() bool { return len(p.tasks) > 0 || p.run != nil || p.recorded }
+func (p cancelPlan) stopsSomething() bool {
+	return len(p.tasks)+len(p.queued) > 0 || p.run != nil || p.recorded
+}
 
 // planCancelLocked takes who's own orders, and for an operator also those of anyone who takes no lease.
 // Another's order for other files is no obstacle: it has waited for its turn, and gets that now.
@@ -129,6 +133,11 @@ func (g *generation) planCancelLocked(who source.Identity) (plan cancelPlan) {
 	if g.rec.Wanted {
 		recorded := g.c.lastOrder(&g.rec)
 		plan.recorded = sort(&recorded, mayStop(&recorded))
+	}
+	for _, queued := range g.rec.Queued {
+		if o := new(g.c.orderOf(&queued)); !g.c.inProgressLocked(o.askers) && sort(o, mayStop(o)) {
+			plan.queued = append(plan.queued, o)
+		}
 	}
 	if len(stopped)+len(others) > 0 {
 		plan.obstacle = g.cancelObstacleLocked(who, stopped, others)
@@ -174,6 +183,10 @@ func (g *generation) leaseIsServedLocked(key lease.Key) bool {
 func (g *generation) applyCancelLocked(plan cancelPlan, why error) {
 	for _, t := range plan.tasks {
 		t.filling.callOff(why)
+		g.unqueueOrderLocked(&t.order)
+	}
+	for _, o := range plan.queued {
+		g.unqueueOrderLocked(o)
 	}
 	if plan.run != nil {
 		plan.run.cancel()

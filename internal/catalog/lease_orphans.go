@@ -37,7 +37,8 @@ func (c *Catalog) orphans() (list []orphan) {
 				continue
 			}
 			if g := c.currentLocked(source.Name(h.Name())); g != nil {
-				list = append(list, orphan{key: l.Key(), g: g, request: h.UnmeasuredBy, settled: !g.rec.Wanted && g.run == nil})
+				settled := !g.rec.Wanted && len(g.rec.Queued) == 0 && g.run == nil
+				list = append(list, orphan{key: l.Key(), g: g, request: h.UnmeasuredBy, settled: settled})
 			}
 		}
 	}

@@ -52,6 +52,9 @@ func (c *Catalog) neededLists() map[pathlist.ID]bool {
 		if g.rec.Wanted {
 			needed[g.rec.List] = true
 		}
+		for _, queued := range g.rec.Queued {
+			needed[queued.Scope.List] = true
+		}
 		if g.run != nil {
 			needed[g.run.filter.List().ID()] = true
 		}

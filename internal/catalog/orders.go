@@ -53,9 +53,14 @@ func (g *generation) recordLocked(o *order, first bool) bool {
 		return false
 	}
 	wanted, files := o.resumable(g) && !rec.Retired, scopeOf(o.filter, false)
-	if !rec.Wanted || !rec.scope().SameFiles(files) {
+	continuesOrder := rec.scope().SameFiles(files) && (!first || wanted && o.job)
+	if rec.Wanted && !continuesOrder {
+		g.displaceLocked()
+	}
+	if !rec.Wanted {
 		rec.Askers = nil
 	}
+	g.unqueueOrderLocked(o)
 	if first || !rec.Wanted {
 		rec.StagedBy, rec.Why, rec.LookedAt = o.who, text.Raw(o.why), false
 		rec.Cancelled = false
@@ -169,7 +174,8 @@ func (c *Catalog) withdrawLocked(request string) (changed []*generation) {
 		g.callOffResumedLocked(request)
 		others := slices.DeleteFunc(slices.Clone(g.tasks), func(t *task) bool { return t.askedBy(request) })
 		wasOnRecord := g.forgetAskerLocked(request, others)
-		if wasOnRecord {
+		wasQueued := g.unqueueLocked(func(queued queuedOrder) bool { return queued.Request == request })
+		if wasOnRecord || wasQueued {
 			changed = append(changed, g)
 		}
 		servedIt := g.run != nil && (wasOnRecord || g.run.askedBy(request))

@@ -54,6 +54,8 @@ type record struct {
 	Share    spread.Share    `json:"share,omitzero"`
 	Askers   []asker         `json:"askers,omitempty"`
 
+	Queued []queuedOrder `json:"queued,omitempty"` // the oldest first
+
 	Cancelled bool `json:"cancelled,omitempty"` // that order was, so the version does not turn hot
 
 	Splits []splitRecord `json:"splits,omitempty"` // the newest last

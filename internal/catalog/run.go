@@ -84,25 +84,31 @@ func (g *generation) beingVerifiedLocked() bool {
 	return g.run != nil && (g.run.verified || g.fetcher.Listed() && !g.data.Protected())
 }
 
-// join returns the generation's run, starting one for the task if there is none. If that run
-// is the one that the task wants, a restart would resume it by the time that join returns.
+// join returns the generation's run, starting one for the task if there is none.
+// By the time that it returns, a restart would resume the task's order.
 // It returns nil if the next run is another filling's to start, or the task was called off.
 func (t *task) join(ctx context.Context) (r *run, mine bool) {
 	g, c := t.g, t.g.c
 	g.shedding.Lock()
 	c.mu.Lock()
-	if othersTurn := g.turn != nil && g.turn != t.filling; othersTurn && g.run == nil || ctx.Err() != nil {
+	if ctx.Err() != nil {
 		c.mu.Unlock()
 		g.shedding.Unlock()
 		return nil, false
 	}
-	if r = g.run; r == nil {
+	othersTurn := g.turn != nil && g.turn != t.filling
+	if r = g.run; r == nil && !othersTurn {
 		r, mine = g.newRunLocked(t), true
 	}
-	if t.job {
+	if r != nil && t.job {
 		r.urgent.Store(true)
 	}
-	recorded := r.serves(&t.order) && g.recordLocked(&t.order, mine)
+	var recorded bool
+	if r != nil && r.serves(&t.order) {
+		recorded = g.recordLocked(&t.order, mine)
+	} else {
+		recorded = g.queueLocked(&t.order)
+	}
 	c.mu.Unlock()
 	g.shedding.Unlock()
 	if recorded {
@@ -250,7 +256,9 @@ func (r *run) conclude(err error, progressed bool) {
 	r.concluded.Do(func() {
 		g, c := r.g, r.g.c
 		g.touch()
-		g.edit(func(rec *record) { rec.Wanted = rec.Wanted && unavailable(err) })
+		if !unavailable(err) {
+			g.endOrder(&r.order)
+		}
 		calledOff := errors.Is(err, context.Canceled)
 		if err != nil && !calledOff {
 			g.noteFailure(err, r.who, progressed)

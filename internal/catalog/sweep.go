@@ -56,6 +56,7 @@ func (c *Catalog) tend(g *generation) (lookedAt bool) {
 		g.rec.LookedAt = false
 		g.unsaved.Store(true)
 	}
+	g.advanceQueueLocked()
 	rec, state, fillFailed := g.rec, c.table.State(g.id), g.failure.err != nil
 	attended := rec.Wanted && c.inProgressLocked(rec.Askers)
 	c.mu.Unlock()
