@@ -182,3 +182,76 @@ func TestStageFetchesWhatWasDeletedWhileTheDaemonWasDown(t *testing.T) {
 		})
 	}
 }
+
+func TestResolveNamesADatasetWithAnAtSignByItsPath(t *testing.T) {
+	t.Parallel()
+	n := startMixedNode(t, unsealedConfig)
+	n.write("sets/a/b@v1/file", "another dataset")
+	for _, dir := range []string{"sets/a@b/v1", "flat/x@y"} {
+		n.write(dir+"/file", dir)
+		n.wantFile(n.Stage(n.OK("resolve", n.nas.Path(dir)))+"/file", dir)
+	}
+}
+
+func TestMistypedPathIntoAVersionChangesNothing(t *testing.T) {
+	t.Parallel()
+	n := startMixedNode(t, unsealedConfig)
+	for _, dir := range []string{"sets/ready/v1", "sets/split/v1", "sets/absent/v1", "flat/notes"} {
+		layFiles(t, n.nas.BackingPath(dir), splitFiles)
+	}
+	n.write("sets/packed/v1.tar", tarText(t, tarMember{name: "val/c", text: "4444"}))
+	n.write("scratch/one.h5", "data")
+	var staged []string
+	for _, path := range []string{"sets/ready/v1", "sets/split/v1/val", "sets/packed/v1", "flat/notes", "scratch/one.h5"} {
+		staged = append(staged, n.Stage(n.nas.Path(path)))
+	}
+	published := n.nas.BackingPath("published")
+	for _, path := range append([]string{n.nas.Path("sets/absent/v1")}, staged...) {
+		before := n.Status(path)
+		for _, command := range []string{"evict", "cancel", "pin", "unpin", "verify", "resolve", "recheck"} {
+			n.Run(command, path+"/typo").Want(t, 3, "typo")
+		}
+		n.Run("publish", path+"/typo", "--to", published).Want(t, 3, "typo")
+		if after := n.Status(path); after.State != before.State || after.LocalBytes != before.LocalBytes || after.Pinned {
+			t.Errorf("a refused command had an effect: %+v", after)
+		}
+	}
+	n.Run("recheck", "ready@typo").Want(t, 3, "typo")
+
+	// A path counts if either the source or the local copy has it.
+	n.write("flat/notes/new/file", "new")
+	n.OK("resolve", n.nas.Path("flat/notes/new"))
+	n.must(os.RemoveAll(n.nas.BackingPath("sets/split/v1/val")))
+	n.OK("evict", n.nas.Path("sets/split/v1/val"))
+	n.wantState(api.Absent, "split@v1")
+}
+
+func TestCopyCalledLatestStaysUntilItsNewTargetIsStaged(t *testing.T) {
+	t.Parallel()
+	n := startMixedNode(t, unsealedConfig)
+	// It stages a directory called latest, which then becomes a link to another version.
+	stageAndRelink := func(dataset string) (path string) {
+		dir := "sets/" + dataset
+		n.write(dir+"/latest/file", "old")
+		path = n.Stage(dataset)
+		n.must(os.Rename(n.nas.BackingPath(dir, "latest"), n.nas.BackingPath(dir, "v1")))
+		n.write(dir+"/v2/file", "new")
+		n.symlink("v2", dir+"/latest")
+		return path
+	}
+	path := stageAndRelink("set")
+	n.OK("ls")
+	n.OK("status", "set")
+	n.OK("evict", "set", "--dry-run")
+	n.Run("stage", "set@latest@fp-"+strings.Repeat("0", 20)).Want(t, 9)
+	n.Run("stage", "set", "--expect", wrongDigest).Want(t, 9)
+	wantSame(t, "the version at its path", n.wantState(api.Ready, path).Version, "latest")
+	wantSame(t, "the difference", n.OK("diff", path, n.nas.Path("sets/set/latest")), "changed  file")
+	n.wantFile(path+"/file", "old")
+
+	n.wantPath(n.Stage("set"), "set/v2")
+	wantSame(t, "the version at its path", n.Status(path).Version, "v2")
+
+	path = stageAndRelink("evicted")
+	wantSame(t, "evicted", harness.JSON[api.Evicted](t, n.Run("evict", path, "--json").Want(t, 0)).Version, "latest")
+}

@@ -69,6 +69,6 @@ func (c *Catalog) begin(ctx context.Context, caller Caller, req api.RefRequest) 
 	if err != nil {
 		return who, target{}, err
 	}
-	t, err := c.resolve(ctx, who, req.Ref)
+	t, err := c.resolveChecked(ctx, who, req.Ref)
 	return who, t, err
 }

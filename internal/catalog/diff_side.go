@@ -34,6 +34,7 @@ func (c *Catalog) sideOfDiff(ctx context.Context, who source.Identity, ref text.
 	if err != nil {
 		return side, err
 	}
+	t = c.asMounted(t)
 	if g := c.local(t); g != nil && t.inMount && t.fingerprint == "" {
 		if t.kind() == lifecycle.Present {
 			g = c.newestStaged(g)

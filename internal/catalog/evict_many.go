@@ -73,7 +73,7 @@ func checkEvictMany(req *api.EvictManyRequest) error {
 func (c *Catalog) namedGroups(ctx context.Context, who source.Identity, refs []text.Raw) (groups []victimGroup, err error) {
 	taken := map[*generation]bool{}
 	for _, ref := range refs {
-		t, err := c.resolve(ctx, who, ref)
+		t, err := c.resolveChecked(ctx, who, ref)
 		if err != nil {
 			return nil, err
 		}

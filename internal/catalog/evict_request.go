@@ -106,7 +106,7 @@ func (c *Catalog) victimsOf(ctx context.Context, who source.Identity, t target) 
 		g.release()
 		return []*generation{g}, nil
 	}
-	victims := slices.DeleteFunc(c.versionsOf(t.Dataset), func(g *generation) bool { return t.Version != "" && g.name != t.Name })
+	victims := c.versionsMeant(c.asMounted(t))
 	if len(victims) == 0 {
 		_, err := c.describeAbsent(ctx, who, t)
 		return nil, err
@@ -117,6 +117,11 @@ func (c *Catalog) victimsOf(ctx context.Context, who source.Identity, t target) 
 		}
 	}
 	return victims, nil
+}
+
+// versionsMeant returns a target's generation, or all those of unversioned data, oldest first.
+func (c *Catalog) versionsMeant(t target) []*generation {
+	return slices.DeleteFunc(c.versionsOf(t.Dataset), func(g *generation) bool { return t.Version != "" && g.name != t.Name })
 }
 
 // mayEvict returns nil if nothing holds g but, perhaps, staging that who may call off.

@@ -159,10 +159,11 @@ func (c *Catalog) toRecheck(ctx context.Context, who source.Identity, ref text.R
 	if ref == "" {
 		return c.generations(), nil
 	}
-	t, err := c.resolve(ctx, who, ref)
+	t, err := c.resolveChecked(ctx, who, ref)
 	if err != nil {
 		return nil, err
 	}
+	t = c.asMounted(t)
 	if t.fingerprint != "" {
 		g, _, err := c.find(ctx, who, t)
 		if g == nil {
@@ -171,5 +172,13 @@ func (c *Catalog) toRecheck(ctx context.Context, who source.Identity, ref text.R
 		t.Name = g.name
 		g.release()
 	}
-	return slices.DeleteFunc(c.generationsOf(t.Dataset), func(g *generation) bool { return t.Version != "" && g.name != t.Name }), nil
+	versions := slices.DeleteFunc(c.generationsOf(t.Dataset), func(g *generation) bool { return t.Version != "" && g.name != t.Name })
+	if len(versions) > 0 {
+		return versions, nil
+	}
+	// Any other answer will do: the NAS may be closed to root.
+	if _, err := c.describeAbsent(ctx, who, t); fault.Of(err) == fault.NotFound {
+		return nil, err
+	}
+	return nil, nil
 }

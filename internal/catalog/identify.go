@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"strings"
 
 	"stagefs/internal/api"
 	"stagefs/internal/lifecycle"
@@ -51,7 +52,7 @@ func (c *Catalog) Resolve(ctx context.Context, caller Caller, req api.RefRequest
 	return result, nil
 }
 
-// nameOnAllNodes returns a target's reference, without a fingerprint. Only a path can lead into a version.
+// nameOnAllNodes returns a target's reference, without a fingerprint. Only a path can lead into a version, or name a dataset that has an @.
 func (c *Catalog) nameOnAllNodes(t target) (name, warning string) {
 	if g := c.local(t); g != nil && t.rest == g.fetcher.File { // a single file's path stands for its version
 		t.rest = ""
@@ -62,7 +63,7 @@ func (c *Catalog) nameOnAllNodes(t target) (name, warning string) {
 			text.Printable(t.path), text.Printable(filepath.Join(t.path, t.rest)))
 	case t.src.Kind != source.Template:
 		return filepath.Join(t.path, t.rest), ""
-	case t.rest != "":
+	case t.rest != "" || strings.Contains(t.Dataset, "@"):
 		return filepath.Join(t.src.PathOf(t.Name), t.rest), ""
 	case t.src.Versioned():
 		return t.Dataset + "@" + t.Version, ""

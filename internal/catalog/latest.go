@@ -85,10 +85,6 @@ func (c *Catalog) pickLatest(ctx context.Context, who source.Identity, t *target
 			text.Printable(found.Dangling), text.Printable(found.Version))
 	case found.Linked:
 		t.byLatestLink = true
-		// What was staged under the link's own name, while it led to no version, would hide the link.
-		if hider := c.current(source.Name{Dataset: t.Dataset, Version: source.Latest}); hider != nil {
-			_ = c.retire(lifecycle.Evicted, hider) // if it is held, a later request finds it free
-		}
 	}
 	if found.PassedOver != "" {
 		passed := fmt.Sprintf("%s looks newer than %s, but is neither a directory nor an archive that can be staged; unpack it, or name the version",
@@ -97,6 +93,26 @@ func (c *Catalog) pickLatest(ctx context.Context, who source.Identity, t *target
 	}
 	c.setLatest(t.Dataset, t.Version)
 	return nil
+}
+
+// copyCalledLatest returns what was staged while "latest" led to no other version, or nil. It hides the mount's link of that name.
+func (c *Catalog) copyCalledLatest(dataset string) *generation {
+	return c.current(source.Name{Dataset: dataset, Version: source.Latest})
+}
+
+// uncoverLatest lets the mount follow the source's link "latest", once a request that came by that link has been met.
+func (c *Catalog) uncoverLatest(t target) {
+	if g := c.copyCalledLatest(t.Dataset); g != nil && t.byLatestLink && t.Name != g.name {
+		_ = c.retire(lifecycle.Evicted, g) // if it is held, a later request finds it free
+	}
+}
+
+// asMounted is for a command that acts on what is here: MOUNT/DATASET/latest then means what that path serves.
+func (c *Catalog) asMounted(t target) target {
+	if g := c.copyCalledLatest(t.Dataset); g != nil && t.latestInMount && t.fingerprint == "" {
+		t.Name = g.name
+	}
+	return t
 }
 
 // standInForLatest returns the local version to use if the source does not say: the last answer, or else the greatest that is ready.

@@ -30,7 +30,7 @@ func (c *Catalog) List(ctx context.Context, caller Caller, req api.ListRequest) 
 		if err != nil {
 			return list, err
 		}
-		s, err := c.describe(ctx, who, t)
+		s, err := c.describe(ctx, who, c.asMounted(t))
 		list.Versions = []api.Status{s}
 		return withTags(list, req.Tags), err
 	}

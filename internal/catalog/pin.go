@@ -97,6 +97,7 @@ func (c *Catalog) Pin(ctx context.Context, caller Caller, req api.RefRequest) (a
 	if err := c.storePin(t.Name, &who); err != nil {
 		return api.Status{}, err
 	}
+	c.uncoverLatest(t)
 	g.markWanted()
 	ready := g.data.Ready()
 	if !ready {
@@ -119,6 +120,7 @@ func (c *Catalog) Unpin(ctx context.Context, caller Caller, req api.RefRequest) 
 	if err != nil {
 		return api.Status{}, err
 	}
+	t = c.asMounted(t)
 	g, names := c.local(t), []source.Name{t.Name}
 	if t.fingerprint != "" {
 		if g, _, err = c.find(ctx, who, t); err != nil {

@@ -18,15 +18,16 @@ import (
 // target is the version that a reference means. Its Version is empty for the present state of unversioned data.
 type target struct {
 	source.Name
-	src          *source.Source
-	path         string // under a root
-	rest         string // of a path that leads into the version
-	atSource     bool   // it was named by its path on the NAS
-	byLatestLink bool   // the source's own link "latest" led to it
-	inMount      bool   // it was named by its path in the mount
-	asServed     bool   // it means what that path serves now, wherever a link at the source leads
-	fingerprint  string
-	warning      string
+	src           *source.Source
+	path          string // under a root
+	rest          string // of a path that leads into the version
+	atSource      bool   // it was named by its path on the NAS
+	byLatestLink  bool   // the source's own link "latest" led to it
+	inMount       bool   // it was named by its path in the mount
+	latestInMount bool   // that path was MOUNT/DATASET/latest
+	asServed      bool   // it means what that path serves now, wherever a link at the source leads
+	fingerprint   string
+	warning       string
 }
 
 func (t *target) kind() lifecycle.Reference {
@@ -72,6 +73,7 @@ func (l *datasetLayout) resolve(ctx context.Context, who source.Identity, r refe
 		t.inMount = true
 		t.Dataset, rel, _ = strings.Cut(rel, "/")
 		t.Version, t.rest, _ = strings.Cut(rel, "/")
+		t.latestInMount = t.Version == source.Latest
 	default:
 		t, err = c.targetAtSource(ctx, who, r.path)
 	}

@@ -169,6 +169,7 @@ func (p *poll) keep(ctx context.Context, who source.Identity, t target, why stri
 		return false, err
 	}
 	p.keepNow(t.Name, why)
+	p.c.uncoverLatest(t)
 	if settled && !g.data.Ready() && g.due() && p.c.Draining() == nil {
 		p.c.fillLater(g, order{who: who, why: why})
 	}

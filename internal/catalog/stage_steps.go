@@ -199,6 +199,7 @@ func (q *request) finish(ctx context.Context, items []*item) error {
 			return err
 		}
 		q.c.layout.staged(g)
+		q.c.uncoverLatest(it.target)
 		if q.Warm && !it.filter.All() && !g.data.Ready() {
 			q.warn("%s is not warm: --warm needs all of a version, and only a split of it is staged", g)
 		}

@@ -239,11 +239,15 @@ func (c *Catalog) Status(ctx context.Context, caller Caller, req api.RefRequest)
 		return c.statusOfAll(ctx, caller, req.Actor)
 	}
 	list := api.StatusList{Versions: []api.Status{}}
-	who, t, err := c.begin(ctx, caller, req)
+	who, err := c.actor(ctx, caller, req.Actor)
 	if err != nil {
 		return list, err
 	}
-	s, err := c.describe(ctx, who, t)
+	t, err := c.resolve(ctx, who, req.Ref) // a split that matched nothing has a status too
+	if err != nil {
+		return list, err
+	}
+	s, err := c.describe(ctx, who, c.asMounted(t))
 	list.Versions = append(list.Versions, s)
 	c.nameUsersOf(ctx, &list)
 	if t.warning != "" {

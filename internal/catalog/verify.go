@@ -20,7 +20,7 @@ func (c *Catalog) Verify(ctx context.Context, caller Caller, req api.VerifyReque
 	if err != nil {
 		return api.Verified{}, err
 	}
-	g, relinked, err := c.find(ctx, who, t)
+	g, relinked, err := c.find(ctx, who, c.asMounted(t))
 	if err != nil {
 		return api.Verified{}, err
 	}
