@@ -60,3 +60,20 @@ func TestStandingInAnArchiveThatWasOnlyListedCostsNobodyTheirData(t *testing.T) 
 		})
 	}
 }
+
+func TestListingAnArchiveFirstDoesNotCostItARulesProtection(t *testing.T) {
+	testenv.NeedRoot(t)
+	t.Parallel()
+	n := startCrampedNode(t, "")
+	n.fillShare(40, "resident", "wanted")
+	archive, members := n.tarOfShare(t, 40)
+	n.write("sets/packed/v1.tar", archive)
+	n.Stage("resident@v1")
+	n.wantFound(n.mounted("packed"), members)
+	harness.Eventually(t, "the archive to be ready", func() bool { return n.Status("packed@v1").State == api.Ready })
+	n.Reload(fmt.Sprintf("%scapacity = \"%d\"\n[[rule]]\ndataset = \"packed\"\nnewest = 1\n", unsealedConfig, crampedCapacity))
+	harness.Eventually(t, "the rule to keep it", func() bool { return n.RunAs(labStranger, "evict", "packed@v1", "--dry-run").Code == 6 })
+
+	n.Stage("wanted@v1")
+	n.wantState(api.Ready, "packed@v1")
+}

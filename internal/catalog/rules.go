@@ -168,6 +168,9 @@ func (p *poll) keep(ctx context.Context, who source.Identity, t target, why stri
 	if err != nil || !settled && !hasEarlierData {
 		return false, err
 	}
+	if g.frozen() { // an archive may have been unpacked for a listing
+		g.markWanted()
+	}
 	p.keepNow(t.Name, why)
 	p.c.uncoverLatest(t)
 	if settled && !g.data.Ready() && g.due() && p.c.Draining() == nil {
