@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"stagefs/internal/api"
+	"stagefs/internal/fault"
 	"stagefs/internal/mountns"
 	"stagefs/internal/scratch"
 	"stagefs/internal/text"
@@ -93,15 +94,25 @@ func (p *placement) arrangeAside(ctx context.Context, versions []api.Status) (pa
 }
 
 func (p *placement) arrangeInPlace(ctx context.Context, versions []api.Status) (paths []text.Raw, err error) {
-	targets, err := p.targets(ctx, versions)
+	var covering []api.Status
+	for _, v := range versions {
+		if !v.Relinked {
+			covering, paths = append(covering, v), append(paths, v.Source)
+			continue
+		}
+		if err := p.leaveUncovered(v); err != nil {
+			return nil, err
+		}
+		paths = append(paths, v.Path)
+	}
+	targets, err := p.targets(ctx, covering)
 	if err != nil {
 		return nil, err
 	}
 	if err := p.makeScratch(targets); err != nil {
 		return nil, err
 	}
-	for i, v := range versions {
-		paths = append(paths, v.Source)
+	for i, v := range covering {
 		if repeated := slices.Contains(targets[:i], targets[i]); repeated {
 			continue
 		}
@@ -114,6 +125,16 @@ func (p *placement) arrangeInPlace(ctx context.Context, versions []api.Status) (
 		p.plan.Add(m)
 	}
 	return paths, nil
+}
+
+// leaveUncovered is for a leased copy whose link has moved. If stable led to v2 and now leads to v1, covering that would show v2's bytes as v1.
+func (p *placement) leaveUncovered(v api.Status) error {
+	moved := text.Printable(v.Source) + " leads to another directory by now, and a lease keeps the earlier copy"
+	if p.writable {
+		return fault.Differs.Errorf("--in-place --writable: %s: name the version itself, or leave out --in-place", moved)
+	}
+	say("warning: --in-place: %s, so only $STAGEFS_PATH shows that, and the path on the NAS is read from there", moved)
+	return nil
 }
 
 // arrangeInScratch mounts an overlay beside its layer. On the staged path itself it would be

@@ -15,6 +15,7 @@ import (
 	"stagefs/internal/api"
 	"stagefs/internal/config"
 	"stagefs/internal/fault"
+	"stagefs/internal/source"
 	"stagefs/internal/text"
 )
 
@@ -42,22 +43,23 @@ func mountPrivately(ctx context.Context, c *cli.Context, words []string, s stagi
 		flags = append(flags, "--zip-encoding="+c.String("zip-encoding"))
 	}
 	for i, word := range words {
-		if !filepath.IsAbs(string(s.Refs[i])) && !exists(word) {
+		if path, _ := source.CutFingerprint(word); !filepath.IsAbs(string(s.Refs[i])) && !exists(path) {
 			return nil, nil, noDaemon
 		}
 	}
 	for _, word := range words {
-		source, err := absolute(word)
+		ref, err := absolute(word)
 		if err != nil {
 			return mounts, held, err
 		}
-		m, err := startMount(source, flags)
+		path, _ := source.CutFingerprint(ref)
+		m, err := startMount(path, flags)
 		if err != nil {
 			return mounts, held, err
 		}
 		mounts = append(mounts, m)
 		h := holding{api.NewClient(m.socket()), s}
-		h.Refs, h.Partial, h.Job = []text.Raw{text.Raw(source)}, s.Expect == "", ""
+		h.Refs, h.Partial, h.Job = []text.Raw{text.Raw(ref)}, s.Expect == "", ""
 		if err := m.await(ctx, h.client); err != nil {
 			return mounts, held, err
 		}
@@ -66,7 +68,7 @@ func mountPrivately(ctx context.Context, c *cli.Context, words []string, s stagi
 	return mounts, held, nil
 }
 
-func startMount(source string, flags []string) (*privateMount, error) {
+func startMount(path string, flags []string) (*privateMount, error) {
 	// TMPDIR may be on a network file system, inside the source, or too long for a socket.
 	base := config.RuntimeDirs()
 	if err := config.MakePrivate(base[len(base)-1]); err != nil {
@@ -74,7 +76,7 @@ func startMount(source string, flags []string) (*privateMount, error) {
 	}
 	dir := filepath.Join(base[len(base)-1], "run-"+strings.ToLower(rand.Text()[:12]))
 	m := &privateMount{privateDir: privateDir(dir), exited: make(chan struct{})}
-	m.owner = selfAs(ownerName, append([]string{dir, source}, flags...)...)
+	m.owner = selfAs(ownerName, append([]string{dir, path}, flags...)...)
 	m.owner.Stderr = os.Stderr
 	// In its own session Ctrl-C does not take the data from a command that is still saving its state.
 	m.owner.SysProcAttr = &syscall.SysProcAttr{Setsid: true}

@@ -28,10 +28,11 @@ type Status struct {
 	Dataset     text.Raw          `json:"dataset"`
 	Version     text.Raw          `json:"version"`
 	State       State             `json:"state"`
-	Path        text.Raw          `json:"path"`              // in the mount
-	Source      text.Raw          `json:"source"`            // on the NAS
-	ByPath      bool              `json:"by_path,omitempty"` // Dataset is derived from Source, as under a root
-	Files       int64             `json:"files"`             // regular files found so far
+	Path        text.Raw          `json:"path"`               // in the mount
+	Source      text.Raw          `json:"source"`             // on the NAS
+	ByPath      bool              `json:"by_path,omitempty"`  // Dataset is derived from Source, as under a root
+	Relinked    bool              `json:"relinked,omitempty"` // in the answer to a stage: Source leads elsewhere by now, and a lease keeps this copy
+	Files       int64             `json:"files"`              // regular files found so far
 	Bytes       int64             `json:"bytes"`
 	LocalFiles  int64             `json:"local_files"`
 	LocalBytes  int64             `json:"local_bytes"`

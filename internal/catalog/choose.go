@@ -57,7 +57,9 @@ type choice struct {
 	listed bool
 	// keptForLease, if set, says that the source has something else by now.
 	keptForLease error
-	warnings     []string
+	// relinked says that gen is used although its path at the source leads to another directory by now.
+	relinked bool
+	warnings []string
 }
 
 func (ch *choice) releaseBase() {
@@ -125,6 +127,7 @@ func (c *Catalog) chooseOnce(ctx context.Context, w wish, t target) (*choice, er
 		ch.timing, ch.verified, ch.matches = decision.Switch, true, false
 	default:
 		ch.gen, err = holdAgain(o.gen)
+		ch.relinked = o.seen.Source == lifecycle.Relinked
 		o.explain(ctx, decision.Reason, ch)
 	}
 	if err != nil {

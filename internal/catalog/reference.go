@@ -2,7 +2,6 @@ package catalog
 
 import (
 	"path/filepath"
-	"regexp"
 	"strings"
 
 	"stagefs/internal/fault"
@@ -17,16 +16,12 @@ type reference struct {
 	fingerprint string
 }
 
-var fingerprintSuffix = regexp.MustCompile(`@fp-([0-9a-f]{20})$`)
-
 func parseReference(ref string) (r reference, err error) {
 	bad := func(why string) (reference, error) {
 		return reference{}, fault.Usage.Errorf("%q cannot name a version: %s; write DATASET, DATASET@VERSION or an absolute path", ref, why)
 	}
-	rest := ref
-	if m := fingerprintSuffix.FindStringSubmatch(ref); m != nil {
-		r.fingerprint, rest = m[1], strings.TrimSuffix(ref, m[0])
-	}
+	rest, fingerprint := source.CutFingerprint(ref)
+	r.fingerprint = fingerprint
 	if len(rest) > manifest.MaxPath || strings.Contains(rest, "\x00") {
 		return bad("it is too long, or holds a NUL")
 	} else if filepath.IsAbs(rest) {

@@ -191,6 +191,7 @@ func (q *request) statuses(detail detail) (list []api.Status) {
 	q.mu.Unlock()
 	for _, it := range items {
 		s := it.gen.status(q.wish.who, detail)
+		s.Relinked = it.relinked
 		if it.gen.fetcher.File == "" {
 			s.Path = text.Raw(filepath.Join(string(s.Path), it.rest))
 			s.Source = text.Raw(filepath.Join(string(s.Source), it.rest))
