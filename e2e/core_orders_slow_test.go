@@ -9,6 +9,7 @@ import (
 
 	"stagefs/internal/api"
 	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testnas"
 )
 
 func TestSlowLeaseLimitOutlivesItsRequest(t *testing.T) {
@@ -46,18 +47,76 @@ func TestSlowRefusalLeavesAnothersOrder(t *testing.T) {
 }
 
 func TestSlowCancelLeavesTheOtherVersionsIfNobodyWaits(t *testing.T) {
-	n, _ := startWithSlowVersion(t, "", 50)
+	for name, listed := range map[string]bool{"being listed": false, "short of room": true} {
+		t.Run(name, func(t *testing.T) {
+			n, _ := startWithSlowVersion(t, "", 50)
+			n.write("sets/small/v1/file", "small")
+			reached, release := n.holdReads(func(path string, _ int64) bool { return strings.Contains(path, "small") })
+			n.stageAs(labOwner, "slow@v1", "small@v1", "--no-wait")
+			harness.Eventually(t, "a read", reached)
+			if listed {
+				n.nas.ClearFault()
+				// A split has its turn only once the request's run has ended.
+				n.Stage("slow@v1", "--exclude", "**")
+			}
+			cancelled := inBackground(func() error {
+				_, err := n.Command("cancel", "small@v1").Run()
+				return err
+			})
+			harness.Eventually(t, "the cancel to take effect", func() bool { return strings.Contains(n.Log(), "staging was cancelled") })
+			release()
+			n.nas.ClearFault()
+			n.must(n.await("the cancel", cancelled))
+			n.WaitState("slow@v1", api.Ready)
+		})
+	}
+}
+
+func TestSlowResumedLeaseIsNotBlamedForALaterOne(t *testing.T) {
+	n, _ := startWithSlowVersion(t, quarterLeased, 50)
+	n.write("sets/slow/v0/small", "small")
+	n.nas.SetFault(testnas.Fault{Hang: true, Ops: []testnas.Op{testnas.Readdir}, Prefix: "sets/slow"})
+	_, release := n.holdReads(func(path string, _ int64) bool { return strings.Contains(path, "small") })
+	n.stageAs(labOwner, "slow@v0", "--no-wait", "--lease", "job")
+	n.stageAs(labOwner, "slow@v1", "--no-wait", "--lease", "job")
+	n.Replace(syscall.SIGKILL)
+	n.nas.ClearFault()
+	harness.Eventually(t, "the large version to be refused", func() bool { return len(n.Status("slow@v1").Leases) == 0 })
+	wantSame(t, "leases of the small version", len(n.Status("slow@v0").Leases), 1)
+	release()
+	n.WaitState("slow@v0", api.Ready)
+}
+
+func TestSlowRefusedVersionIsNotResumedWithTheRest(t *testing.T) {
+	n, residents := startWithSlowVersion(t, quarterLeased, 50)
 	n.write("sets/small/v1/file", "small")
 	reached, release := n.holdReads(func(path string, _ int64) bool { return strings.Contains(path, "small") })
-	n.stageAs(labOwner, "slow@v1", "small@v1", "--no-wait")
+	n.stageAs(labOwner, "small@v1", "slow@v1", "--no-wait", "--lease", "job")
 	harness.Eventually(t, "a read", reached)
-	cancelled := inBackground(func() error {
-		_, err := n.Command("cancel", "small@v1").Run()
-		return err
-	})
-	harness.Eventually(t, "the cancel to take effect", func() bool { return strings.Contains(n.Log(), "staging was cancelled") })
-	release()
 	n.nas.ClearFault()
-	n.must(n.await("the cancel", cancelled))
-	n.WaitState("slow@v1", api.Ready)
+	awaitLogLine(t, n.Daemon, "a version was taken off a lease", 1)
+	n.awaitNothingToResume() // while the request is still in progress
+	release()
+	n.wantStates(api.Ready, residents...)
+}
+
+func TestSlowResumedVersionsGetTheirRoomTogether(t *testing.T) {
+	n, residents := startWithSlowVersion(t, "", 60)
+	n.fillShare(60, "other")
+	n.stageAs(labOwner, "slow@v1", "other@v1", "--no-wait")
+	n.waitHung()
+	n.Replace(syscall.SIGKILL)
+	n.nas.ClearFault()
+	n.awaitNothingToResume()
+	n.wantStates(api.Ready, residents...)
+}
+
+func TestSlowRefusedPublicationEvictsNothing(t *testing.T) {
+	n, residents := startWithSlowVersion(t, "", 50)
+	n.nas.ClearFault()
+	n.write("closed/file", "in root's directory")
+	n.write("occupied/slow/v1/file", "no publication")
+	n.RunAs(labOwner, "publish", "slow@v1", "--to", n.nas.BackingPath("closed")).Want(t, 6, "cannot publish")
+	n.Run("publish", "slow@v1", "--to", n.nas.BackingPath("occupied")).Want(t, 2, "no publication")
+	n.wantStates(api.Ready, residents...)
 }

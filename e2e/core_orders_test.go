@@ -20,6 +20,18 @@ const quarterLeased = "[users]\nmax_leased = \"25%\"\n"
 // wantNothingToResume checks the stored records, since a sweep or a restart would evict for an order that is still in one.
 func (n *node) wantNothingToResume() {
 	n.t.Helper()
+	if datasets := n.ordersOnRecord(); len(datasets) > 0 {
+		n.t.Errorf("the orders for %q would be resumed", datasets)
+	}
+}
+
+func (n *node) awaitNothingToResume() {
+	n.t.Helper()
+	harness.Eventually(n.t, "all orders to end", func() bool { return len(n.ordersOnRecord()) == 0 })
+}
+
+func (n *node) ordersOnRecord() (datasets []string) {
+	n.t.Helper()
 	paths, err := filepath.Glob(filepath.Join(n.CacheDir, "gen/*/record.json"))
 	n.must(err)
 	if len(paths) == 0 {
@@ -37,9 +49,10 @@ func (n *node) wantNothingToResume() {
 		}
 		n.must(err, json.Unmarshal(data, &record))
 		if record.Wanted || len(record.Queued) > 0 {
-			n.t.Errorf("the order for %s would be resumed", record.Dataset)
+			datasets = append(datasets, record.Dataset)
 		}
 	}
+	return datasets
 }
 
 // startWithSlowVersion has residents that leave a fifth of the room, and slow@v1, whose share of the room cannot be listed until the fault is cleared.

@@ -11,7 +11,6 @@ import (
 	"stagefs/cache"
 	"stagefs/internal/delay"
 	"stagefs/internal/fault"
-	"stagefs/internal/lease"
 	"stagefs/internal/lifecycle"
 )
 
@@ -45,6 +44,7 @@ type filling struct {
 	// These are guarded by Catalog.mu.
 	waiting bool // for others to let go of room
 	evicted bool // its room has cost others their data
+	failed  bool // one of its tasks has, so none will get room
 }
 
 // maxRounds bounds how often one filling gets room. More than once is for a source that grew, or an estimate that was too tight.
@@ -161,6 +161,9 @@ func attendAll(ctx context.Context, tasks []*task, started func()) {
 			losses := t.g.data.Losses()
 			t.err = cause(ctx, t.attend(ctx, hasJoined))
 			t.noteOutcome(losses)
+			if len(tasks) > 1 && ctx.Err() == nil && t.hasFailed() {
+				t.g.c.abandonOrders(tasks)
+			}
 		})
 	}
 	joined.Wait()
@@ -168,6 +171,10 @@ func attendAll(ctx context.Context, tasks []*task, started func()) {
 		started()
 	}
 	group.Wait()
+}
+
+func (t *task) hasFailed() bool {
+	return t.err != nil && !errors.Is(t.err, cache.ErrNoRoom) && !interrupted(t.err)
 }
 
 // attend waits for a run that serves the task, and returns its outcome.
@@ -239,6 +246,7 @@ func (c *Catalog) giveUp(short []*task, err error) error {
 		case t.looking && !t.run.looking: // the run's own tasks conclude it
 		case t.looking:
 			t.run.conclude(nil, true)
+		case is[*calledOffError](err) || errors.Is(err, lifecycle.ErrOvertaken): // that has ended the order of the one version that it is about
 		case noRoom || fault.Of(err) == fault.Permission:
 			t.run.conclude(err, true)
 		default: // the request's own fault, which says nothing about the version
@@ -252,50 +260,4 @@ func (c *Catalog) giveUp(short []*task, err error) error {
 		return nil
 	}
 	return err
-}
-
-// fillLater carries out an order for which no request waits. A candidate then gets its name, unless a lease is in the way.
-func (c *Catalog) fillLater(g *generation, o order) { c.fillAfter(&choice{gen: g}, o) }
-
-// fillAfter is fillLater for a choice, whose base it keeps for as long as that can give data.
-func (c *Catalog) fillAfter(chosen *choice, o order) {
-	g := chosen.gen
-	if !g.hold() {
-		return
-	}
-	ch := &choice{gen: g, base: chosen.base}
-	chosen.base = nil
-	o.verified = chosen.verified || g.empty()
-	g.countLater(1)
-	end := func() {
-		g.countLater(-1)
-		ch.release()
-	}
-	spawned := c.spawn(func(ctx context.Context) {
-		defer end()
-		err := c.fillUnattended(ctx, &task{order: o, g: g, unattended: true, beforeEvicting: func() error {
-			ch.releaseSpentBase()
-			c.measureLeases()
-			return g.checkSwitch(o.who, lease.Key{})
-		}})
-		g.retireIfReplaced(err)
-		if g.state() != lifecycle.Candidate {
-			return
-		}
-		if err == nil {
-			err = c.commit(o.who, nil, commitment{gen: g, switches: true})
-		}
-		if err != nil && ctx.Err() == nil && !errors.Is(err, context.Canceled) {
-			c.log.Warn("a refresh is not finished", "version", g.String(), "error", err)
-		}
-	})
-	if !spawned {
-		end()
-	}
-}
-
-func (g *generation) countLater(change int) {
-	g.c.mu.Lock()
-	defer g.c.mu.Unlock()
-	g.fillsLater += change
 }

@@ -1,7 +1,10 @@
 package catalog
 
 import (
+	"cmp"
+	"maps"
 	"slices"
+	"time"
 
 	"stagefs/internal/lease"
 	"stagefs/internal/lifecycle"
@@ -61,30 +64,92 @@ func (q *request) checkLeaseLimit(blamed *item, items []*item) error {
 	return refusal
 }
 
-// checkLeasedBytes returns a LimitError if a user's leases, with the items, hold too much.
-func (c *Catalog) checkLeasedBytes(uid uint32, blamed *generation, items []*item) error {
-	leased := map[source.Name]*generation{}
+// settleLeaseLimit is checkLeaseLimit for an item whose listing is complete. Once that has passed, no version that grows later can displace it.
+func (q *request) settleLeaseLimit(it *item, items []*item) error {
+	if err := q.checkLeaseLimit(it, items); err != nil {
+		return err
+	}
+	c, key, name := q.c, q.wish.lease, lifecycle.Name(it.gen.name)
 	c.mu.Lock()
+	isNews := c.table.HasLease(it.gen.id, key) && c.leases.UnmeasuredBy(key, name) == q.id
+	if isNews {
+		c.leases.Get(key).Hold(name).UnmeasuredBy = ""
+	}
+	c.mu.Unlock()
+	if isNews {
+		_ = c.saveLease(key) // the lease loop tries again
+	}
+	return nil
+}
+
+// leasedVersion is a generation that counts towards a user's limit.
+type leasedVersion struct {
+	g *generation
+	// measured says that it has been found to be within the limit. The others stand in line, by taken and then by position.
+	measured bool
+	taken    time.Time
+	position int // in its lease
+	shares   []spread.Share
+}
+
+func (v leasedVersion) compare(other leasedVersion) int {
+	switch {
+	case v.measured == other.measured:
+		return cmp.Or(v.taken.Compare(other.taken), cmp.Compare(v.position, other.position), cmp.Compare(v.g.id, other.g.id))
+	case v.measured:
+		return -1
+	}
+	return 1
+}
+
+// leasedVersionsLocked returns what a user's leases hold, each generation once, and first what has the best claim to stay.
+func (c *Catalog) leasedVersionsLocked(uid uint32) []leasedVersion {
+	best := map[*generation]leasedVersion{}
 	for l := range c.leases.All {
-		for _, h := range l.Holds {
-			if g := c.currentLocked(source.Name(h.Name())); g != nil && l.UID == uid {
-				leased[g.name] = g
+		for i, h := range l.Holds {
+			g := c.currentLocked(source.Name(h.Name()))
+			if g == nil || l.UID != uid {
+				continue
+			}
+			v := leasedVersion{g: g, measured: h.UnmeasuredBy == "", taken: l.Taken, position: i}
+			if have, ok := best[g]; !ok || v.compare(have) < 0 {
+				best[g] = v
 			}
 		}
 	}
+	return slices.SortedFunc(maps.Values(best), leasedVersion.compare)
+}
+
+// checkLeasedBytes returns a LimitError if a user's leases, with blamed and the items, hold too much. Of the versions
+// that are still being measured, it counts only those that came before blamed and fit: the others are to be refused themselves.
+func (c *Catalog) checkLeasedBytes(uid uint32, blamed *generation, items []*item) error {
+	own := map[source.Name]*generation{blamed.name: blamed}
 	for _, it := range items {
-		leased[it.gen.name] = it.gen
+		own[it.gen.name] = it.gen
 	}
-	shares := map[*generation][]spread.Share{}
-	for _, g := range leased {
-		shares[g] = g.leasedSharesLocked(uid, items)
+	var counted []leasedVersion
+	afterBlamed := false
+	c.mu.Lock()
+	for _, v := range c.leasedVersionsLocked(uid) {
+		afterBlamed = afterBlamed || v.g == blamed
+		if own[v.g.name] == nil && (v.measured || !afterBlamed) {
+			counted = append(counted, v)
+		}
+	}
+	for _, g := range own {
+		counted = append(counted, leasedVersion{g: g, measured: true})
+	}
+	for i, v := range counted {
+		counted[i].shares = v.g.leasedSharesLocked(uid, items)
 	}
 	c.mu.Unlock()
 	var bytes int64
-	for g, shares := range shares {
-		bytes += g.leasedBytes(shares)
-	}
 	most := c.cfg().Users.MaxLeased.Of(c.store.Usage().Capacity)
+	for _, v := range counted {
+		if size := v.g.leasedBytes(v.shares); v.measured || bytes+size <= most {
+			bytes += size
+		}
+	}
 	if bytes <= most {
 		return nil
 	}
@@ -125,8 +190,12 @@ func (q *request) leaseWatch(it *item, all []*item) func() error {
 	if !q.leaseIsLimited() {
 		return nil
 	}
-	checked := int64(-1)
+	checked, settled := int64(-1), false
 	return func() error {
+		if !settled && it.gen.fetcher.Listed() {
+			settled = true
+			return q.settleLeaseLimit(it, all)
+		}
 		bytes := it.gen.data.Totals().Bytes
 		if bytes == checked {
 			return nil

@@ -11,16 +11,23 @@ type orphan struct {
 	key     lease.Key
 	g       *generation
 	request string
-	// settled says that the version is no longer being staged, so that its size is as well known as it will be.
+	// settled says that the version is listed or no longer being staged, so that its size is as well known as it will be.
 	settled bool
 }
 
 // measureLeases applies the limit in the place of requests that a restart or an outage has interrupted.
 func (c *Catalog) measureLeases() {
+	type userVersion struct {
+		uid uint32
+		g   *generation
+	}
+	verdicts := map[userVersion]error{} // the jobs of an array share one
 	for _, o := range c.orphans() {
-		var refusal error
-		if c.limitsLeases() {
+		subject := userVersion{o.key.UID, o.g}
+		refusal, known := verdicts[subject]
+		if !known && c.limitsLeases() {
 			refusal = c.checkLeasedBytes(o.key.UID, o.g, nil)
+			verdicts[subject] = refusal
 		}
 		if refusal != nil || o.settled {
 			c.settleOrphan(o, refusal)
@@ -37,7 +44,7 @@ func (c *Catalog) orphans() (list []orphan) {
 				continue
 			}
 			if g := c.currentLocked(source.Name(h.Name())); g != nil {
-				settled := !g.rec.Wanted && len(g.rec.Queued) == 0 && g.run == nil
+				settled := g.fetcher.Listed() || !g.rec.Wanted && len(g.rec.Queued) == 0 && g.run == nil
 				list = append(list, orphan{key: l.Key(), g: g, request: h.UnmeasuredBy, settled: settled})
 			}
 		}

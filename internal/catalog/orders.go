@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"stagefs/internal/delay"
+	"stagefs/internal/lifecycle"
 	"stagefs/internal/text"
 )
 
@@ -97,10 +98,35 @@ func (c *Catalog) inProgressLocked(askers []asker) bool {
 }
 
 // resumeLater carries out the order of a record, unless that has been withdrawn or taken up since the record was read.
+// The other versions of its requests are resumed with it.
 func (c *Catalog) resumeLater(g *generation, rec *record) {
+	orders := []laterOrder{c.resumedOrder(g, rec)}
+	for _, other := range c.orderedWith(g, rec) {
+		if otherRec := other.record(); otherRec.Wanted && other.source.Up() && !other.data.Lost() {
+			orders = append(orders, c.resumedOrder(other, &otherRec))
+		}
+	}
+	c.fillTogether(orders...)
+}
+
+func (c *Catalog) resumedOrder(g *generation, rec *record) laterOrder {
 	o := c.lastOrder(rec)
 	o.resumed = rec.Wanted
-	c.fillLater(g, o)
+	return laterOrder{o, &choice{gen: g}}
+}
+
+// orderedWith returns the other generations that wait to be resumed for just the same requests.
+func (c *Catalog) orderedWith(g *generation, rec *record) []*generation {
+	if !rec.Wanted || len(rec.Askers) == 0 {
+		return nil
+	}
+	isForeign := func(a asker) bool { return !slices.Contains(rec.Askers, a) }
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.DeleteFunc(c.generations(), func(other *generation) bool {
+		waits := other != g && other.rec.Wanted && other.fillsLater == 0 && c.table.State(other.id) != lifecycle.Dormant
+		return !waits || len(other.rec.Askers) != len(rec.Askers) || slices.ContainsFunc(other.rec.Askers, isForeign)
+	})
 }
 
 // supersededLocked reports whether a task resumes an order that is no longer left to the sweeps.
@@ -168,26 +194,50 @@ func (q *request) leavesWork(outcome error) bool {
 	return outcome != nil && (stopping || interrupted(outcome) || q.detached && is[*calledOffError](outcome))
 }
 
+// abandonOrders takes the orders of a filling off the records as soon as one of its tasks has failed.
+// The others go on into the room that is free, which can take long, and a restart must not evict for them.
+func (c *Catalog) abandonOrders(tasks []*task) {
+	c.mu.Lock()
+	tasks[0].filling.failed = true
+	for _, t := range tasks {
+		for _, a := range t.askers {
+			t.g.forgetRequestLocked(a.Request)
+		}
+	}
+	c.mu.Unlock()
+	for _, t := range tasks {
+		t.g.flush()
+	}
+}
+
 // withdrawLocked ends what is being done, or would be, for one request alone. It returns the generations whose records have changed.
 func (c *Catalog) withdrawLocked(request string) (changed []*generation) {
 	for _, g := range c.generations() {
 		g.callOffResumedLocked(request)
-		others := slices.DeleteFunc(slices.Clone(g.tasks), func(t *task) bool { return t.askedBy(request) })
-		wasOnRecord := g.forgetAskerLocked(request, others)
-		wasQueued := g.unqueueLocked(func(queued queuedOrder) bool { return queued.Request == request })
+		wasOnRecord, wasQueued := g.forgetRequestLocked(request)
 		if wasOnRecord || wasQueued {
 			changed = append(changed, g)
 		}
 		servedIt := g.run != nil && (wasOnRecord || g.run.askedBy(request))
-		if servedIt && !g.rec.Wanted && len(others) == 0 {
+		if servedIt && !g.rec.Wanted && len(g.otherTasksLocked(request)) == 0 {
 			g.run.cancel()
 		}
 	}
 	return changed
 }
 
+func (g *generation) otherTasksLocked(request string) []*task {
+	return slices.DeleteFunc(slices.Clone(g.tasks), func(t *task) bool { return t.askedBy(request) })
+}
+
+func (g *generation) forgetRequestLocked(request string) (wasOnRecord, wasQueued bool) {
+	wasOnRecord = g.forgetAskerLocked(request)
+	wasQueued = g.unqueueLocked(func(queued queuedOrder) bool { return queued.Request == request })
+	return wasOnRecord, wasQueued
+}
+
 // forgetAskerLocked takes a request off the record, and reports whether it was there. The order stays for any other who wants it.
-func (g *generation) forgetAskerLocked(request string, others []*task) bool {
+func (g *generation) forgetAskerLocked(request string) bool {
 	rec := &g.rec
 	left := slices.DeleteFunc(slices.Clone(rec.Askers), func(a asker) bool { return a.Request == request })
 	if len(left) == len(rec.Askers) {
@@ -196,8 +246,8 @@ func (g *generation) forgetAskerLocked(request string, others []*task) bool {
 	rec.Askers, rec.Wanted = left, rec.Wanted && len(left) > 0
 	rec.Partial = slices.ContainsFunc(left, func(a asker) bool { return a.Partial })
 	g.unsaved.Store(true)
-	for _, t := range others {
-		if !t.resumed && g.run != nil && g.run.serves(&t.order) {
+	for _, t := range g.otherTasksLocked(request) {
+		if !t.resumed && !t.filling.failed && g.run != nil && g.run.serves(&t.order) {
 			g.recordLocked(&t.order, false)
 		}
 	}

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"slices"
+	"sync"
 
 	"stagefs/internal/api"
 	"stagefs/internal/fault"
@@ -41,7 +42,7 @@ func (c *Catalog) Publish(ctx context.Context, caller Caller, req api.PublishReq
 	if err := g.checkPublishable(ctx, ch, who, dir); err != nil {
 		return result, err
 	}
-	if err := g.stageAsNow(ctx, who, w.freshness == lifecycle.Fresh, progress); err != nil {
+	if err := g.stageAsNow(ctx, who, dir, w.freshness == lifecycle.Fresh, progress); err != nil {
 		return result, err
 	}
 	if err := cmp.Or(g.checkContent(t.fingerprint, ""), g.guard.RequireAll(ctx, who, true)); err != nil {
@@ -96,6 +97,18 @@ func (g *generation) writePublication(ctx context.Context, who source.Identity, 
 	}
 }
 
+// checkPlace leaves the check behind if the NAS hangs.
+func (g *generation) checkPlace(ctx context.Context, who source.Identity, dir string) error {
+	done := make(chan error, 1)
+	go func() { done <- publish.CheckPlace(who, g.source, dir) }()
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
 // checkOutside returns nil if dir, which need not exist, lies neither in the version nor in the daemon's own directories.
 func (g *generation) checkOutside(ctx context.Context, who source.Identity, dir string) error {
 	resolved, err := g.canonical(ctx, who, dir)
@@ -121,8 +134,9 @@ func (g *generation) canonical(ctx context.Context, who source.Identity, path st
 	return filepath.Join(resolved, filepath.Base(path)), err
 }
 
-// stageAsNow makes the version ready, and makes sure that its source has not changed since.
-func (g *generation) stageAsNow(ctx context.Context, who source.Identity, justCompared bool, progress func([]api.Status)) error {
+// stageAsNow makes the version ready, and makes sure that its source has not changed since. It evicts only if dir can take a publication.
+func (g *generation) stageAsNow(ctx context.Context, who source.Identity, dir string, justCompared bool, progress func([]api.Status)) error {
+	checkPlace := sync.OnceValue(func() error { return g.checkPlace(ctx, who, dir) })
 	stagedEarlier := g.frozen() && !justCompared
 	err := g.c.fill(ctx, nil, &task{
 		g:     g,
@@ -131,7 +145,7 @@ func (g *generation) stageAsNow(ctx context.Context, who source.Identity, justCo
 			progress([]api.Status{g.status(who, withoutLeases)})
 			return nil
 		},
-		beforeEvicting: func() error { return g.guard.RequireAll(ctx, who, true) },
+		beforeEvicting: func() error { return cmp.Or(g.guard.RequireAll(ctx, who, true), checkPlace()) },
 	})
 	if err != nil || !stagedEarlier && !g.data.Withheld() {
 		return err

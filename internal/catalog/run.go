@@ -104,9 +104,11 @@ func (t *task) join(ctx context.Context) (r *run, mine bool) {
 		r.urgent.Store(true)
 	}
 	var recorded bool
-	if r != nil && r.serves(&t.order) {
+	switch {
+	case t.filling.failed:
+	case r != nil && r.serves(&t.order):
 		recorded = g.recordLocked(&t.order, mine)
-	} else {
+	default:
 		recorded = g.queueLocked(&t.order)
 	}
 	c.mu.Unlock()

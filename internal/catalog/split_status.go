@@ -1,8 +1,6 @@
 package catalog
 
 import (
-	"cmp"
-	"context"
 	"slices"
 
 	"stagefs/internal/api"
@@ -109,25 +107,6 @@ func (g *generation) noteCoverage(who source.Identity, filter stager.Filter, fou
 			s.Unmatched = text.Raw(err.Error())
 		}
 	})
-}
-
-// fillUnattended is fill for a task that no request waits for.
-func (c *Catalog) fillUnattended(ctx context.Context, t *task) error {
-	if t.filter.All() || t.g.frozen() {
-		return c.fill(ctx, nil, t)
-	}
-	defer t.g.beginSplit(t.who, t.filter)()
-	check := func() error {
-		found, err := t.g.cover(ctx, &t.order)
-		t.g.noteCoverage(t.who, t.filter, found, err)
-		return err
-	}
-	mayEvict := t.beforeEvicting
-	t.beforeEvicting = func() error { return cmp.Or(check(), mayEvict()) }
-	if err := c.fill(ctx, nil, t); err != nil {
-		return err
-	}
-	return check()
 }
 
 // forgetShedSplits durably marks the splits that are about to lose files: all but those that are kept.

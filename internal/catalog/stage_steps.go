@@ -109,7 +109,7 @@ func (q *request) task(ctx context.Context, it *item, all []*item) *task {
 		watch:   q.leaseWatch(it, all),
 		beforeEvicting: func() error {
 			it.releaseSpentBase()
-			return cmp.Or(it.gen.checkSwitch(q.wish.who, q.mover()), q.checkLeaseCount(), q.checkLeaseLimit(it, all), q.checkListing(ctx, it))
+			return cmp.Or(it.gen.checkSwitch(q.wish.who, q.mover()), q.checkLeaseCount(), q.settleLeaseLimit(it, all), q.checkListing(ctx, it))
 		},
 	}
 }

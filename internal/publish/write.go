@@ -101,6 +101,26 @@ func Write(ctx context.Context, who source.Identity, gen *cache.Generation, tree
 	return r, err
 }
 
+// CheckPlace returns the error that Write would meet in dir whatever it publishes. It makes the directories above that.
+func CheckPlace(who source.Identity, src *source.Source, dir string) error {
+	err := who.Do(func() error {
+		d, err := newDraft(src, dir)
+		if err != nil {
+			return err
+		}
+		defer d.close()
+		defer d.remove()
+		if err := d.checkReplaceable(); !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+		return nil
+	})
+	if err != nil {
+		return writeError(err)
+	}
+	return nil
+}
+
 func (w *writer) begin(tree *source.Tree, path, dir string) error {
 	above, err := tree.Above(path)
 	for i := range above {

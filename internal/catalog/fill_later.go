@@ -1,0 +1,112 @@
+package catalog
+
+import (
+	"cmp"
+	"context"
+	"errors"
+
+	"stagefs/cache"
+	"stagefs/internal/lease"
+	"stagefs/internal/lifecycle"
+)
+
+// laterOrder is an order for which no request waits.
+type laterOrder struct {
+	order
+	chosen *choice
+}
+
+// fillLater carries out an order for which no request waits. A candidate then gets its name, unless a lease is in the way.
+func (c *Catalog) fillLater(g *generation, o order) { c.fillAfter(&choice{gen: g}, o) }
+
+// fillAfter is fillLater for a choice, whose base it keeps for as long as that can give data.
+func (c *Catalog) fillAfter(chosen *choice, o order) { c.fillTogether(laterOrder{o, chosen}) }
+
+// fillTogether is fillAfter for orders that get their room together or not at all.
+func (c *Catalog) fillTogether(orders ...laterOrder) {
+	var tasks []*task
+	var held []*choice
+	for _, o := range orders {
+		g := o.chosen.gen
+		if !g.hold() {
+			continue
+		}
+		ch := &choice{gen: g, base: o.chosen.base}
+		o.chosen.base = nil
+		o.verified = o.chosen.verified || g.empty()
+		g.countLater(1)
+		held = append(held, ch)
+		tasks = append(tasks, &task{order: o.order, g: g, unattended: true, beforeEvicting: func() error {
+			ch.releaseSpentBase()
+			c.measureLeases()
+			return g.checkSwitch(o.who, lease.Key{})
+		}})
+	}
+	end := func() {
+		for _, ch := range held {
+			ch.gen.countLater(-1)
+			ch.release()
+		}
+	}
+	spawned := c.spawn(func(ctx context.Context) {
+		defer end()
+		err := c.fillUnattended(ctx, tasks)
+		for _, t := range tasks {
+			t.finishUnattended(ctx, err)
+		}
+	})
+	if !spawned {
+		end()
+	}
+}
+
+// fillUnattended is fill for tasks that no request waits for, and checks their splits as a request would.
+func (c *Catalog) fillUnattended(ctx context.Context, tasks []*task) error {
+	var checks []func() error
+	for _, t := range tasks {
+		if t.filter.All() || t.g.frozen() {
+			continue
+		}
+		defer t.g.beginSplit(t.who, t.filter)()
+		check := func() error {
+			found, err := t.g.cover(ctx, &t.order)
+			t.g.noteCoverage(t.who, t.filter, found, err)
+			return err
+		}
+		checks = append(checks, check)
+		mayEvict := t.beforeEvicting
+		t.beforeEvicting = func() error { return cmp.Or(check(), mayEvict()) }
+	}
+	if err := c.fill(ctx, nil, tasks...); err != nil {
+		return err
+	}
+	var failure error
+	for _, check := range checks {
+		failure = cmp.Or(failure, check())
+	}
+	return failure
+}
+
+// finishUnattended acts on the outcome of the task's filling.
+func (t *task) finishUnattended(ctx context.Context, err error) {
+	g, c := t.g, t.g.c
+	if unavailable(err) && errors.Is(t.err, cache.ErrNoRoom) {
+		g.noteFailure(err, t.who, false) // no run of its own has met the outage, and the next sweep would walk it again
+	}
+	g.retireIfReplaced(t.err)
+	if g.state() != lifecycle.Candidate {
+		return
+	}
+	if err == nil {
+		err = c.commit(t.who, nil, commitment{gen: g, switches: true})
+	}
+	if err != nil && ctx.Err() == nil && !errors.Is(err, context.Canceled) {
+		c.log.Warn("a refresh is not finished", "version", g.String(), "error", err)
+	}
+}
+
+func (g *generation) countLater(change int) {
+	g.c.mu.Lock()
+	defer g.c.mu.Unlock()
+	g.fillsLater += change
+}
