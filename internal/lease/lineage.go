@@ -93,8 +93,12 @@ var mountListers = []string{"df", "findmnt", "fuser", "lsof"}
 
 // ListsMounts reports whether a thread is one of those. Health checks and job scripts run them as a matter of course.
 func ListsMounts(tid int) bool {
-	name, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", tid)) // empty with an error
-	return slices.Contains(mountListers, strings.TrimSuffix(string(name), "\n"))
+	thread, err := procfs.NewProc(tid)
+	if err != nil {
+		return false
+	}
+	name, _ := thread.Comm() // empty with an error
+	return slices.Contains(mountListers, name)
 }
 
 // JobFinder tells in which Slurm job a process runs. It is safe for concurrent use.

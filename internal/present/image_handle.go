@@ -5,8 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"strings"
 	"sync"
+
+	"github.com/prometheus/procfs"
 
 	"stagefs/cache"
 	"stagefs/fusefs"
@@ -115,11 +116,13 @@ func (v *View) seeReader(pid int) (own bool) {
 
 // callerOf reports false for a process that has ended.
 func callerOf(pid int) (caller fusefs.Caller, known bool) {
-	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	_, ids, _ := strings.Cut(string(status), "\nUid:")
-	var other uint32 // the real, effective and saved IDs come before those for files
-	_, err := fmt.Sscanf(ids, "%d %d %d %d\nGid: %d %d %d %d", &other, &other, &other, &caller.UID, &other, &other, &other, &caller.GID)
-	caller.PID = uint32(pid)
+	process, err := procfs.NewProc(pid)
+	if err != nil {
+		return caller, false
+	}
+	status, err := process.NewStatus()
+	const forFiles = 3 // after the real, effective and saved IDs
+	caller.UID, caller.GID, caller.PID = uint32(status.UIDs[forFiles]), uint32(status.GIDs[forFiles]), uint32(pid)
 	return caller, err == nil
 }
 
