@@ -32,11 +32,27 @@ func (s *Server) ForgetAll(entries []Entry) error {
 // stuckAfter is how long a request has waited once its source counts as hanging, and not as busy.
 const stuckAfter = time.Second
 
-var errLookupWaits = errors.New("a lookup in the dataset's directory is waiting for the NAS; try again once that answers")
+// ErrLookupWaits says that a name was not forgotten, since the kernel would have had to wait for the source.
+var ErrLookupWaits = errors.New("a lookup in the dataset's directory is waiting for the NAS; try again once that answers")
 
 // ForgetPatiently is ForgetAll for a caller who tries again. It does not queue behind a request
 // that is stuck, since all lookups in that directory would then wait too, even of ready versions.
 func (s *Server) ForgetPatiently(entries []Entry) error {
+	return s.forgetWhenFree(entries, func(Entry) bool { return false })
+}
+
+// ForgetUnlessStuck is ForgetPatiently for a caller whom others wait for. It gives up as soon as a request is stuck.
+func (s *Server) ForgetUnlessStuck(entries []Entry) error {
+	return s.forgetWhenFree(entries, func(e Entry) bool { return s.LookupHangs(e.Dataset) })
+}
+
+// LookupHangs reports whether a request that is stuck holds the lock of a dataset's directory.
+func (s *Server) LookupHangs(dataset string) bool {
+	dir, known := s.state.datasetDir(dataset)
+	return known && s.dirLocks.heldFor(dir, stuckAfter)
+}
+
+func (s *Server) forgetWhenFree(entries []Entry, hopeless func(Entry) bool) error {
 	ctx, cancel := context.WithTimeout(s.ctx, helperLimit)
 	defer cancel()
 	for began := time.Now(); ; {
@@ -55,8 +71,8 @@ func (s *Server) ForgetPatiently(entries []Entry) error {
 		if err := s.ForgetAll(free); err != nil || len(held) == 0 {
 			return err
 		}
-		if !delay.Sleep(ctx, 5*time.Millisecond) {
-			return errLookupWaits
+		if slices.ContainsFunc(held, hopeless) || !delay.Sleep(ctx, 5*time.Millisecond) {
+			return ErrLookupWaits
 		}
 		entries = held
 	}

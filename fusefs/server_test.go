@@ -6,8 +6,10 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
+	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
 	"stagefs/cache"
@@ -120,6 +122,22 @@ func TestSealGivesWayToAWaitingLookup(t *testing.T) {
 	release()
 	reader.Wait()
 	r.seal(v, path)
+}
+
+func TestForgettingGivesUpOnAStuckLookup(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, root := &Server{ctx: t.Context(), state: &State{}}, []Entry{{Name: "data"}}
+		defer s.dirLocks.hold(fuse.FUSE_ROOT_ID)()
+		began := time.Now()
+		for range 3 {
+			if err := s.ForgetUnlessStuck(root); !errors.Is(err, ErrLookupWaits) {
+				t.Errorf("got %v", err)
+			}
+		}
+		if waited := time.Since(began); waited >= helperLimit || !s.LookupHangs("") {
+			t.Errorf("three tries waited for %v of the test's own clock", waited)
+		}
+	})
 }
 
 func TestAStuckSealHoldsUpNeitherOthersNorPause(t *testing.T) {

@@ -1,6 +1,7 @@
 package access
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -144,8 +145,8 @@ func (g *Guard) WhyNoImage() string {
 	return g.image.why()
 }
 
-// AdmitImage returns "" if the image may be attached now, and otherwise why not. The caller must keep ImageHooks.Drop
-// waiting until it has attached the image.
+// AdmitImage returns "" if the image may be attached, and otherwise why not. That holds until ImageHooks.Drop is
+// called, which must also call off an admission that is under way. One that is called off leaves no objection.
 func (g *Guard) AdmitImage(ctx context.Context) string {
 	if why := g.WhyNoImage(); why != "" {
 		return why
@@ -154,6 +155,8 @@ func (g *Guard) AdmitImage(ctx context.Context) string {
 	case errors.Is(err, errStop):
 		g.image.ruleOut(whyGroupOnly)
 		return whyGroupOnly
+	case ctx.Err() != nil:
+		return whyUnanswered
 	case err != nil:
 		g.image.object(&objection{why: whyUnread}, g.authority.opt.Now()) // of no user, so the next review ends it
 		return whyUnread
@@ -162,12 +165,15 @@ func (g *Guard) AdmitImage(ctx context.Context) string {
 	var checks sync.WaitGroup
 	for _, who := range slices.Concat(g.gate.hooks.Image.Above().reconsider(), g.admittedBeyondMode()) {
 		checks.Go(func() {
-			if why := g.imageConflict(ctx, who); why != "" {
+			if why := g.imageConflict(ctx, who); why != "" && ctx.Err() == nil {
 				g.image.object(&objection{who, why}, g.authority.opt.Now())
 			}
 		})
 	}
 	checks.Wait()
+	if ctx.Err() != nil {
+		return cmp.Or(g.image.why(), whyUnanswered)
+	}
 	return g.image.why()
 }
 

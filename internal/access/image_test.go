@@ -209,6 +209,21 @@ func TestImageYieldsToAGrantThatItsModeLacks(t *testing.T) {
 	}
 }
 
+func TestAdmissionThatIsCalledOffCostsNoLaterImage(t *testing.T) {
+	for _, topMode := range []os.FileMode{0o755, 0o750} {
+		v := newImagedVersion(t, topMode, topMode&0o644)
+		v.want(bob, true, false)
+		calledOff, cancel := context.WithCancel(t.Context())
+		cancel()
+		if v.AdmitImage(calledOff) == "" {
+			t.Errorf("mode %o: the image was admitted unchecked", topMode)
+		}
+		if why := v.attach(); why != "" {
+			t.Errorf("mode %o: the next image got %q", topMode, why)
+		}
+	}
+}
+
 func TestInheritedImageIsGuarded(t *testing.T) {
 	v := newImagedVersion(t, 0o755, 0o644)
 	v.attached.Store(true)

@@ -11,11 +11,11 @@ import (
 // WhyNoImage returns why an image would not keep the permissions of the generation's top directory, or "".
 func (g *generation) WhyNoImage() string { return g.guard.WhyNoImage() }
 
-// AdmitImage is WhyNoImage for the moment before an image is attached. It may wait a few seconds for the source.
+// AdmitImage is WhyNoImage for an image that is ready to be attached. It may wait a few seconds for the source.
 func (g *generation) AdmitImage(ctx context.Context) string {
 	g.imagesBegun.Add(1)
 	why := g.guard.AdmitImage(ctx)
-	if why != "" {
+	if why != "" && g.WhyNoImage() != "" { // or else it was only called off
 		g.c.log.Warn("an image would not keep a version's permissions; a FUSE mount serves it", "version", g.String(), "reason", why)
 	}
 	return why

@@ -85,7 +85,7 @@ func (v *View) reconcileImage() (hasImage bool) {
 	d := v.draft.Load()
 	switch {
 	case d == nil:
-		v.startDraft()
+		v.startDraft(v.fillDraft)
 		return true
 	case !d.finished():
 		return true
@@ -123,8 +123,6 @@ func (v *View) fail(err error, pause time.Duration) {
 	}
 }
 
-var errNotAdmitted = errors.New("the subject refuses an image")
-
 // attach gives ErrBusy while something is open in the mount that the image is to replace or hide.
 func (v *View) attach(d *draft) error {
 	server := v.p.server()
@@ -132,9 +130,6 @@ func (v *View) attach(d *draft) error {
 	sealed := server.Sealed(v.data.ID())
 	if v.HasOpen() || sealed && time.Now().Before(v.busyUntil) {
 		return fusefs.ErrBusy
-	}
-	if v.subject.AdmitImage(d.ctx) != "" {
-		return errNotAdmitted
 	}
 	if sealed {
 		if _, err := server.Unseal(v.data, v.path); err != nil {
@@ -199,7 +194,7 @@ func (v *View) whyDetached(tainted bool) string {
 // forgetImage detaches the image in every mount namespace, whoever uses it. Bind mounts and open files stay.
 func (v *View) forgetImage() error {
 	v.closeHandle(v.handle.Swap(nil))
-	return v.p.server().Forget(v.entry.Dataset, v.entry.Name)
+	return v.forgetName()
 }
 
 // detachImage returns nil once nothing has the generation's image any more, and ErrInUse if something will keep it.
@@ -219,7 +214,8 @@ func (v *View) detachImage() error {
 		return nil
 	}
 	if attached && v.subject.Current() { // for the copies in namespaces that hear of no unmount
-		if err := v.forgetImage(); err != nil {
+		err := v.p.server().ForgetUnlessStuck([]fusefs.Entry{v.entry})
+		if err != nil && !errors.Is(err, fusefs.ErrLookupWaits) { // with that, such a copy keeps the version
 			return err
 		}
 	}

@@ -10,10 +10,9 @@ import (
 	"stagefs/internal/imagemount"
 )
 
-// draft is an image on its way to the version's directory. It is written and mounted
-// in the background, since that takes seconds, and the reconciler then attaches it.
+// draft is an image on its way to the version's directory. It is written, mounted and admitted
+// in the background, since that takes seconds and asks the source. The reconciler then attaches it.
 type draft struct {
-	ctx       context.Context // ends when the draft is dropped, or at shutdown while it is being made
 	cancel    context.CancelFunc
 	done      chan struct{}
 	sightings int64 // of damage, when it began
@@ -35,9 +34,9 @@ func (d *draft) finished() bool {
 }
 
 // startDraft needs v.mu.
-func (v *View) startDraft() {
+func (v *View) startDraft(fill func(context.Context, *draft) error) {
 	stopped, stop := context.WithCancel(context.Background())
-	d := &draft{ctx: stopped, cancel: stop, done: make(chan struct{}), sightings: v.data.Sightings()}
+	d := &draft{cancel: stop, done: make(chan struct{}), sightings: v.data.Sightings()}
 	v.draft.Store(d)
 	tooMany := v.p.images.count.Add(1) > maxImages
 	spawned := v.p.opt.Spawn(func(ctx context.Context) {
@@ -46,7 +45,10 @@ func (v *View) startDraft() {
 		defer context.AfterFunc(ctx, stop)()
 		d.err = errTooManyImages
 		if !tooMany {
-			d.err = v.fillDraft(stopped, d)
+			d.err = fill(stopped, d)
+		}
+		if d.err == nil && v.subject.AdmitImage(stopped) != "" {
+			d.err = errNotAdmitted
 		}
 	})
 	if !spawned {
@@ -56,6 +58,7 @@ func (v *View) startDraft() {
 }
 
 var (
+	errNotAdmitted  = errors.New("the subject refuses an image")
 	errDataMissing  = errors.New("some of its local data is missing")
 	errBadImageHeld = errors.New("its image is damaged, and can be replaced only when no container or process has it any more")
 )

@@ -122,6 +122,10 @@ func (p *Presenter) ForgetLink(dataset, name string) error { return p.server().F
 // Withdraw makes the kernel forget the paths of generations that have lost their names,
 // so that the next lookup finds what they mean now. Open files stay as they are.
 func (p *Presenter) Withdraw(views ...*View) error {
+	return p.withdraw((*fusefs.Server).ForgetPatiently, views)
+}
+
+func (p *Presenter) withdraw(forget func(*fusefs.Server, []fusefs.Entry) error, views []*View) error {
 	var entries []fusefs.Entry
 	var told []*View
 	for _, v := range views {
@@ -131,7 +135,10 @@ func (p *Presenter) Withdraw(views ...*View) error {
 			told = append(told, v)
 		}
 	}
-	if err := p.server().ForgetPatiently(entries); err != nil {
+	if len(entries) == 0 {
+		return nil
+	}
+	if err := forget(p.server(), entries); err != nil {
 		return err
 	}
 	for _, v := range told {

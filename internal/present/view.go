@@ -25,7 +25,7 @@ type Subject interface {
 	LookedAt() bool
 	// WhyNoImage says why an image would admit other users than the generation's gate, or is empty.
 	WhyNoImage() string
-	// AdmitImage is the last word before an image is attached. WhyNoImage repeats a refusal.
+	// AdmitImage returns "" if the image may be attached at any time until DropImage. WhyNoImage repeats a refusal.
 	AdmitImage(ctx context.Context) string
 	// MakeRoomForImage evicts others for an image of that size, as far as it may.
 	MakeRoomForImage(ctx context.Context, bytes int64) error
@@ -67,7 +67,8 @@ type View struct {
 	mending       sync.Mutex   // held by ForgetDamage, before mu
 	probing       sync.Mutex   // two questions whether the image is held would see each other
 
-	mu sync.Mutex // held while its mount is attached or detached
+	mu         sync.Mutex  // held while its mount is attached or detached
+	forgetting atomic.Bool // its holder is in forgetName
 	// busyUntil and heldUntil put off the next try at replacing a mount that was in use, and at detaching an image that stayed held.
 	busyUntil, heldUntil time.Time
 	detached             bool // for an eviction that has not been called off
@@ -163,19 +164,27 @@ func (v *View) Show(ctx context.Context) error {
 func (v *View) TakePath() error { return v.p.Withdraw(v.subject.Predecessors()...) }
 
 // reconcile fails only if the path cannot be taken yet, and is then due again.
+// It takes the path before the lock, since the kernel may have to wait for a lookup.
 func (v *View) reconcile() error {
+	v.due.Store(false)
+	wasCurrent := v.subject.Current()
+	if wasCurrent {
+		if err := v.p.withdraw((*fusefs.Server).ForgetUnlessStuck, v.subject.Predecessors()); err != nil {
+			v.due.Store(true)
+			return err
+		}
+	}
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	v.due.Store(false)
 	v.reconciledFor.Store(new(v.imageState()))
 	if v.detached || !v.subject.Current() {
 		v.wasSealed.Store(false)
 		v.releaseImage()
 		return nil
 	}
-	if err := v.TakePath(); err != nil {
-		v.due.Store(true)
-		return err
+	if !wasCurrent { // it has got its name just now
+		v.Changed(false)
+		return nil
 	}
 	if hasImage := v.reconcileImage(); !hasImage && v.wanted() == Sealed {
 		v.seal()
@@ -204,10 +213,28 @@ func (v *View) ApplyVerdicts(ctx context.Context) error {
 	var err error
 	v.releaseImage()
 	if v.subject.Current() { // or else the path is a successor's
-		err = v.p.server().Forget(v.entry.Dataset, v.entry.Name)
+		err = v.forgetName()
 	}
 	v.mu.Unlock()
 	return errors.Join(err, v.p.server().ExpireNodes(ctx, v.data))
+}
+
+// forgetName takes whatever is mounted from the view's path, and cannot be put off. It needs v.mu.
+func (v *View) forgetName() error {
+	v.forgetting.Store(true)
+	defer v.forgetting.Store(false)
+	return v.p.server().Forget(v.entry.Dataset, v.entry.Name)
+}
+
+// lockUnlessStuck takes v.mu, or reports false if its holder waits for the kernel, and that for a lookup that hangs.
+func (v *View) lockUnlessStuck(lookupHangs func(dataset string) bool) bool {
+	for !v.mu.TryLock() {
+		if v.forgetting.Load() && lookupHangs(v.entry.Dataset) {
+			return false
+		}
+		time.Sleep(time.Millisecond)
+	}
+	return true
 }
 
 // ExpireGate makes the kernel read the generation's grants again.
@@ -241,6 +268,12 @@ func (v *View) HasOpen() bool {
 
 // ErrInUse refuses to detach a view.
 var ErrInUse = fusefs.ErrBusy
+
+// pathStuckError is an ErrInUse with words of its own.
+type pathStuckError struct{}
+
+func (pathStuckError) Error() string { return fusefs.ErrLookupWaits.Error() }
+func (pathStuckError) Unwrap() error { return ErrInUse }
 
 // openOnMain reports whether something stays open on the main mount, which counts the opens of every namespace.
 func (v *View) openOnMain() bool {
@@ -279,7 +312,9 @@ func (v *View) CanDetach() error {
 // Detach removes the sealed mount or the image before an eviction, or returns ErrInUse and leaves the view as it was.
 // The view then stays with the main mount, until Reattach.
 func (v *View) Detach() error {
-	v.mu.Lock()
+	if !v.lockUnlessStuck(v.p.server().LookupHangs) { // or every other eviction would wait too
+		return pathStuckError{}
+	}
 	defer v.mu.Unlock()
 	if v.goesInUse() { // a sealed mount leaves its path when the name is withdrawn
 		v.detached = true
