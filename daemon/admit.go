@@ -21,8 +21,6 @@ const (
 	// maxRefusedPerUser bounds the connections that are kept only to be told that they are too many.
 	maxRefusedPerUser = 128
 
-	// maxWorkPerUser bounds the requests that are carried out at once, of the routes that may be costly.
-	maxWorkPerUser = 128
 	// Requests larger than smallRequest together take at most maxRequestBytesPerUser.
 	smallRequest           = 4 << 10
 	maxRequestBytesPerUser = 16 << 20
@@ -39,8 +37,9 @@ type admission struct {
 
 // account is what one user's connections share.
 type account struct {
-	connections        int // guarded by admission.mu
-	work, requestBytes *semaphore.Weighted
+	connections  int // guarded by admission.mu
+	requestBytes *semaphore.Weighted
+	turns
 }
 
 // ticket is one connection's admission.
@@ -65,7 +64,7 @@ func (a *admission) admit(uid uint32, operator bool) (t ticket, keep bool) {
 	defer a.mu.Unlock()
 	t.account = a.accounts[uid]
 	if t.account == nil {
-		t.account = &account{work: semaphore.NewWeighted(maxWorkPerUser), requestBytes: semaphore.NewWeighted(maxRequestBytesPerUser)}
+		t.account = &account{turns: newTurns(), requestBytes: semaphore.NewWeighted(maxRequestBytesPerUser)}
 	}
 	allowed, kept := a.limits(operator)
 	if t.connections >= kept {

@@ -40,10 +40,11 @@ func (d *daemon) receiveList(p *peer, r *http.Request) (api.StoredList, error) {
 	if err := cmp.Or(p.refusal, p.waitRefusal); err != nil {
 		return api.StoredList{}, err
 	}
-	if err := p.work.Acquire(r.Context(), 1); err != nil {
+	endTurn, err := p.takeTurn(r.Context(), heavy)
+	if err != nil {
 		return api.StoredList{}, err
 	}
-	defer p.work.Release(1)
+	defer endTurn()
 	query := r.URL.Query()
 	paths, _ := strconv.ParseInt(query.Get("paths"), 10, 64) // the store refuses a list of no paths
 	return d.catalog.AddList(r.Context(), p.caller, pathlist.Summary{Paths: paths, Bytes: r.ContentLength, Sum: query.Get("sha256")}, r.Body)

@@ -23,18 +23,6 @@ const (
 	ioLimit = 30 * time.Second
 )
 
-// cost says how a route's requests are bounded.
-type cost int
-
-const (
-	// light requests are answered from memory or with one small write, and wait for no others.
-	light cost = iota
-	// heavy ones may ask the NAS or read the disk, and take turns with their user's others.
-	heavy
-	// waiting ones only wait for work that the catalog bounds, and may be many.
-	waiting
-)
-
 // streaming serves a route whose work reports progress.
 func streaming[Q, R any](d *daemon, kind cost, work func(context.Context, catalog.Caller, Q, func([]api.Status)) (R, error)) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
@@ -51,28 +39,33 @@ func streaming[Q, R any](d *daemon, kind cost, work func(context.Context, catalo
 		}
 		w.Header().Set("Content-Type", "application/x-ndjson")
 		progress := progressStream{streams: &d.streams, send: func(versions []api.Status) { send(api.Event[R]{Progress: versions}) }}
-		var result R
-		err := withRequest(p, kind, control, r, func(request Q) (err error) {
+		answer := func(result R, err error) {
+			err = catalog.Classify(err)
+			if err == nil {
+				send(api.Event[R]{Result: &result})
+			} else if r.Context().Err() == nil {
+				if !errors.Is(err, api.ErrBusy) { // a waiting job asks again and again, and has not failed
+					d.metrics.failed(err)
+				}
+				progress.flush()
+				send(api.Event[R]{Error: api.ErrorOf(err)})
+			}
+		}
+		// The answer is sent within the request's turn, since it may be most of the memory.
+		err := withRequest(p, kind, control, r, func(request Q) {
 			d.streams.Add(1)
 			defer d.streams.Add(-1)
-			result, err = work(r.Context(), p.caller, request, progress.report)
-			return err
+			answer(work(r.Context(), p.caller, request, progress.report))
 		})
-		err = catalog.Classify(err)
-		if err == nil {
-			send(api.Event[R]{Result: &result})
-		} else if r.Context().Err() == nil {
-			if !errors.Is(err, api.ErrBusy) { // a waiting job asks again and again, and has not failed
-				d.metrics.failed(err)
-			}
-			progress.flush()
-			send(api.Event[R]{Error: api.ErrorOf(err)})
+		if err != nil {
+			var none R
+			answer(none, err)
 		}
 	}
 }
 
-// withRequest reads a request and hands it to serve, within its user's limits.
-func withRequest[Q any](p *peer, kind cost, control *http.ResponseController, r *http.Request, serve func(Q) error) error {
+// withRequest reads a request and hands it to serve within its user's limits, or returns why not.
+func withRequest[Q any](p *peer, kind cost, control *http.ResponseController, r *http.Request, serve func(Q)) error {
 	if p.refusal != nil {
 		return p.refusal
 	}
@@ -91,13 +84,13 @@ func withRequest[Q any](p *peer, kind cost, control *http.ResponseController, r 
 	if err != nil {
 		return err
 	}
-	if kind == heavy {
-		if err := p.work.Acquire(r.Context(), 1); err != nil {
-			return err
-		}
-		defer p.work.Release(1)
+	endTurn, err := p.takeTurn(r.Context(), kind)
+	if err != nil {
+		return err
 	}
-	return serve(request)
+	defer endTurn()
+	serve(request)
+	return nil
 }
 
 func decode[Q any](body io.Reader, request *Q) error {
@@ -142,11 +135,11 @@ func (d *daemon) upkeepRoutes() routeTable {
 		api.RouteUndrain:   plain(d, light, d.catalog.Undrain),
 		api.RoutePin:       plain(d, heavy, d.catalog.Pin),
 		api.RouteUnpin:     plain(d, heavy, d.catalog.Unpin),
-		api.RouteVerify:    plain(d, heavy, d.catalog.Verify),
-		api.RouteDiff:      plain(d, heavy, d.catalog.Diff),
+		api.RouteVerify:    plain(d, verifying, d.catalog.Verify),
+		api.RouteDiff:      plain(d, comparing, d.catalog.Diff),
 		api.RouteRecheck:   plain(d, heavy, d.catalog.Recheck),
 		api.RouteLimit:     plain(d, heavy, d.limit),
-		api.RoutePublish:   streaming(d, heavy, d.catalog.Publish),
+		api.RoutePublish:   streaming(d, publishing, d.catalog.Publish),
 		api.RouteSample:    plain(d, heavy, newSampler(d.store.Sample).sample),
 	}
 }

@@ -8,7 +8,7 @@ func (d *daemon) jobRoutes() routeTable {
 		api.RouteStage:   streaming(d, waiting, d.catalog.Stage),
 		api.RoutePaths:   d.storeList,
 		api.RouteRelease: plain(d, light, d.catalog.Release),
-		api.RouteJob:     plain(d, light, d.catalog.Job), // it must answer while its user's other requests hang
+		api.RouteJob:     plain(d, reporting, d.catalog.Job), // it must answer while its user's other requests hang
 		api.RouteAttach:  plain(d, light, d.catalog.Attach),
 	}
 }

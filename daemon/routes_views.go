@@ -15,13 +15,13 @@ func (d *daemon) viewRoutes() routeTable {
 		api.RouteStatus:   plain(d, heavy, d.catalog.Status),
 		api.RouteImages:   plain(d, heavy, d.catalog.Images),
 		api.RouteLeases:   plain(d, heavy, d.catalog.ListLeases),
-		api.RouteActivity: plain(d, light, d.activity),
-		api.RouteList:     plain(d, heavy, d.catalog.List),
+		api.RouteActivity: plain(d, reporting, d.activity),
+		api.RouteList:     plain(d, listing, d.catalog.List),
 		api.RouteResolve:  plain(d, heavy, d.catalog.Resolve),
 	}
 }
 
-// activity takes no turn behind its user's other requests, since it is most wanted when those hang.
+// activity takes no turn behind its user's costly requests, since it is most wanted when those hang.
 func (d *daemon) activity(ctx context.Context, caller catalog.Caller, _ api.Empty) (api.Activity, error) {
 	info := d.info()
 	activity, err := d.catalog.Activity(ctx, caller)

@@ -88,6 +88,7 @@ type Catalog struct {
 	queue       queue
 	spreading   sharedCalls
 	parts       parts
+	publishing  publishWriters
 	lists       *pathlist.Store
 	undropped   leftovers
 	userLookups *semaphore.Weighted

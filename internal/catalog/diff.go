@@ -14,10 +14,14 @@ import (
 	"stagefs/internal/manifest"
 	"stagefs/internal/source"
 	"stagefs/internal/text"
+	"stagefs/internal/units"
 )
 
-// maxDifferences bounds the answer to Diff.
-const maxDifferences = 2_000_000
+// These bound the answer to Diff.
+const (
+	maxDifferences = 2_000_000
+	maxDiffBytes   = 256 << 20
+)
 
 // differ compares two generations.
 type differ struct {
@@ -26,7 +30,8 @@ type differ struct {
 	a, b  *generation
 	group *errgroup.Group
 
-	mu sync.Mutex
+	mu        sync.Mutex
+	pathBytes int
 	api.Diff
 }
 
@@ -67,6 +72,10 @@ func (d *differ) note(list *[]text.Raw, path string) error {
 	*list = append(*list, text.Raw(path))
 	if len(d.Added)+len(d.Removed)+len(d.Changed) > maxDifferences {
 		return limitErrorf("%s and %s differ in more than %d files, the most that diff lists", d.a, d.b, maxDifferences)
+	}
+	d.pathBytes += len(path)
+	if d.pathBytes > maxDiffBytes {
+		return limitErrorf("the paths in which %s and %s differ take more than %s, the most that diff lists; compare a directory at a time", d.a, d.b, units.Size(maxDiffBytes))
 	}
 	return d.ctx.Err()
 }

@@ -42,6 +42,7 @@ type generation struct {
 	data    *cache.Generation
 	fetcher *stager.Version
 	guard   *access.Guard
+	surveys surveys
 	view    *present.View
 	served  *servedGeneration
 	tally   *Tally

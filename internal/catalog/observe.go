@@ -213,11 +213,12 @@ func (o *observer) survey(ctx context.Context, g *generation) (changed bool, err
 		limited, cancel = context.WithTimeout(ctx, briefLimit)
 		defer cancel()
 	}
-	if g.frozen() {
-		changed, err = g.fetcher.Changed(limited, o.who, source.Job)
-	} else {
-		changed, err = g.fetcher.Differs(limited, o.who, source.Job)
-	}
+	changed, err = g.surveys.do(limited, o.who, func() (bool, error) {
+		if g.frozen() {
+			return g.fetcher.Changed(limited, o.who, source.Job)
+		}
+		return g.fetcher.Differs(limited, o.who, source.Job)
+	})
 	outOfTime := err != nil && ctx.Err() == nil && limited.Err() != nil && g.source.Up()
 	if outOfTime {
 		// A leased path can get no new generation. The run then finds any change, and the user is warned of it.

@@ -78,23 +78,10 @@ func (g *generation) checkPublishable(ctx context.Context, ch *choice, who sourc
 	return g.checkOutside(ctx, who, dir)
 }
 
-// writePublication leaves the work behind if the NAS hangs.
 func (g *generation) writePublication(ctx context.Context, who source.Identity, dir string, withData bool) (publish.Result, error) {
-	type outcome struct {
-		result publish.Result
-		err    error
-	}
-	done := make(chan outcome, 1)
-	go func() {
-		result, err := publish.Write(ctx, who, g.data, g.fetcher.Tree(), g.origin, dir, withData)
-		done <- outcome{result, err}
-	}()
-	select {
-	case o := <-done:
-		return o.result, o.err
-	case <-ctx.Done():
-		return publish.Result{}, ctx.Err()
-	}
+	return g.c.publishing.do(ctx, who.UID, func() (publish.Result, error) {
+		return publish.Write(ctx, who, g.data, g.fetcher.Tree(), g.origin, dir, withData)
+	})
 }
 
 // checkPlace leaves the check behind if the NAS hangs.
