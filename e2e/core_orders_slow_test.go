@@ -3,12 +3,15 @@
 package e2e
 
 import (
+	"io/fs"
+	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
 
 	"stagefs/internal/api"
 	"stagefs/internal/testkit/harness"
+	"stagefs/internal/testkit/testenv"
 	"stagefs/internal/testkit/testnas"
 )
 
@@ -119,4 +122,39 @@ func TestSlowRefusedPublicationEvictsNothing(t *testing.T) {
 	n.RunAs(labOwner, "publish", "slow@v1", "--to", n.nas.BackingPath("closed")).Want(t, 6, "cannot publish")
 	n.Run("publish", "slow@v1", "--to", n.nas.BackingPath("occupied")).Want(t, 2, "no publication")
 	n.wantStates(api.Ready, residents...)
+}
+
+func TestSlowLeaseLimitSparesARequestThatHasEvicted(t *testing.T) {
+	testenv.NeedRoot(t)
+	t.Parallel()
+	n := startCrampedNode(t, "[users]\nmax_leased = \"50%\"\n")
+	n.fillShare(50, "checked")
+	n.Stage("checked@v1")
+	digest := n.Status("checked@v1").Digest
+	n.OK("evict", "checked@v1")
+	n.settleResidents(20)
+	n.Stage("r1@v1", "--lease", "stays")
+	reached, release := n.holdReads(func(string, int64) bool { return strings.Contains(n.Log(), "to make room for") })
+	result := n.stageInBackground(labOwner, "checked@v1", "--expect", digest, "--lease", "first")
+	harness.Eventually(t, "a read after the eviction", reached)
+	second := n.RunAs(labOwner, "stage", "r1@v1", "--lease", "second")
+	release()
+	result().Want(t, 0)
+	second.Want(t, 4, "max_leased")
+}
+
+func TestSlowListingOfALeasedVersionFailsNoOtherRequest(t *testing.T) {
+	testenv.NeedRoot(t)
+	t.Parallel()
+	n := startCrampedNode(t, "[users]\nmax_leased = \"50%\"\n")
+	n.fillShare(50, "next", "wide/v1/rest")
+	n.write("sets/wide/v1/split/file", "small")
+	n.settleResidents(20)
+	split := n.stageAs(labOwner, n.nas.Path("sets/wide/v1/split"), "--lease", "first")
+	reached, release := n.holdReads(func(string, int64) bool { return strings.Contains(n.Log(), "to make room for") })
+	result := n.stageInBackground(labOwner, "next@v1", "--lease", "second")
+	harness.Eventually(t, "a read after the eviction", reached)
+	n.must(filepath.WalkDir(filepath.Dir(split), func(_ string, _ fs.DirEntry, err error) error { return err }))
+	release()
+	result().Want(t, 0)
 }

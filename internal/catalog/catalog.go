@@ -127,7 +127,9 @@ type Catalog struct {
 	tallies  map[source.Name]*Tally
 	latest   map[string]latestVersion
 	leasings map[*leasing]bool // of the requests in progress
-	asking   map[string]int    // how many requests are in progress, by their ID
+	// promised has the items that have passed max_leased and will be leased once they are staged, with their requests.
+	promised map[*item]*request
+	asking   map[string]int // how many requests are in progress, by their ID
 	lastFill uint64
 	// preparations has the stage requests that have no tasks yet.
 	preparations map[*request]*preparation
@@ -143,6 +145,7 @@ func Open(ctx context.Context, opt Options) (*Catalog, error) {
 		opt: opt, log: opt.Log, store: opt.Store, shared: opt.Sources.Shared, reload: make(chan struct{}, 1), userLookups: semaphore.NewWeighted(2),
 		leaseFiles: lease.Files{Notes: opt.Store}, queue: queue{users: map[uint32]*userQueue{}}, table: lifecycle.NewTable(),
 		pins: map[source.Name]source.Identity{}, tallies: map[source.Name]*Tally{}, latest: map[string]latestVersion{},
+		promised: map[*item]*request{},
 		leasings: map[*leasing]bool{}, departed: map[*source.Source]api.Counters{}, useSearches: semaphore.NewWeighted(1), jobs: lease.NewJobs(opt.Now),
 	}
 	c.ctx, c.cancel = context.WithCancel(context.WithoutCancel(ctx))

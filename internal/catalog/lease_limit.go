@@ -46,7 +46,7 @@ func (q *request) unmeasured(it *item) string {
 // checkLeaseLimit returns a LimitError if the user would lease too much with all the request's
 // items, as far as they are listed. The one that is blamed is then taken off the lease.
 func (q *request) checkLeaseLimit(blamed *item, items []*item) error {
-	if !q.leaseIsLimited() {
+	if !q.leaseIsLimited() || blamed.staysAccepted() {
 		return nil
 	}
 	c, key := q.c, q.wish.lease
@@ -66,11 +66,16 @@ func (q *request) checkLeaseLimit(blamed *item, items []*item) error {
 
 // settleLeaseLimit is checkLeaseLimit for an item whose listing is complete. Once that has passed, no version that grows later can displace it.
 func (q *request) settleLeaseLimit(it *item, items []*item) error {
-	if err := q.checkLeaseLimit(it, items); err != nil {
+	bytes := it.leasedBytes()
+	if err := q.checkLeaseLimit(it, items); err != nil || !q.leaseIsLimited() {
 		return err
 	}
+	it.acceptedBytes.Store(&bytes)
 	c, key, name := q.c, q.wish.lease, lifecycle.Name(it.gen.name)
 	c.mu.Lock()
+	if it.deferred {
+		c.promised[it] = q
+	}
 	isNews := c.table.HasLease(it.gen.id, key) && c.leases.UnmeasuredBy(key, name) == q.id
 	if isNews {
 		c.leases.Get(key).Hold(name).UnmeasuredBy = ""
@@ -80,6 +85,35 @@ func (q *request) settleLeaseLimit(it *item, items []*item) error {
 		_ = c.saveLease(key) // the lease loop tries again
 	}
 	return nil
+}
+
+func (it *item) leasedBytes() int64 {
+	if share := it.filter.Share(); !share.IsZero() {
+		return it.gen.leasedBytes([]spread.Share{share})
+	}
+	return it.gen.leasedBytes(nil)
+}
+
+// staysAccepted reports whether the item has passed the limit and not grown since. Others' data may have gone for it.
+func (it *item) staysAccepted() bool {
+	accepted := it.acceptedBytes.Load()
+	return accepted != nil && it.leasedBytes() <= *accepted
+}
+
+func (q *request) dropPromises() {
+	q.c.mu.Lock()
+	defer q.c.mu.Unlock()
+	maps.DeleteFunc(q.c.promised, func(_ *item, other *request) bool { return other == q })
+}
+
+// promisedLocked returns the items that a user's requests in progress will lease.
+func (c *Catalog) promisedLocked(uid uint32) (items []*item) {
+	for it, q := range c.promised {
+		if q.wish.lease.UID == uid {
+			items = append(items, it)
+		}
+	}
+	return items
 }
 
 // leasedVersion is a generation that counts towards a user's limit.
@@ -123,13 +157,15 @@ func (c *Catalog) leasedVersionsLocked(uid uint32) []leasedVersion {
 // checkLeasedBytes returns a LimitError if a user's leases, with blamed and the items, hold too much. Of the versions
 // that are still being measured, it counts only those that came before blamed and fit: the others are to be refused themselves.
 func (c *Catalog) checkLeasedBytes(uid uint32, blamed *generation, items []*item) error {
-	own := map[source.Name]*generation{blamed.name: blamed}
+	c.mu.Lock()
+	items = slices.Concat(c.promisedLocked(uid), items)
+	own := map[source.Name]*generation{}
 	for _, it := range items {
 		own[it.gen.name] = it.gen
 	}
+	own[blamed.name] = blamed
 	var counted []leasedVersion
 	afterBlamed := false
-	c.mu.Lock()
 	for _, v := range c.leasedVersionsLocked(uid) {
 		afterBlamed = afterBlamed || v.g == blamed
 		if own[v.g.name] == nil && (v.measured || !afterBlamed) {

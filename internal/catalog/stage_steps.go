@@ -28,6 +28,8 @@ type item struct {
 	// newlyLeased says that the request's lease did not hold the generation before.
 	// overLimit says that users.max_leased has refused it. Both are guarded by Catalog.mu.
 	newlyLeased, overLimit bool
+	// acceptedBytes is the size at which its complete listing has passed that limit, or nil.
+	acceptedBytes atomic.Pointer[int64]
 }
 
 func (q *request) carryOut(ctx context.Context) error {
@@ -55,6 +57,7 @@ func (q *request) carryOut(ctx context.Context) error {
 // attempt takes the request through its steps. With ErrOvertaken it can be made again.
 func (q *request) attempt(ctx context.Context, targets []target, filters []stager.Filter) error {
 	defer q.agreement.withdrawVote()
+	defer q.dropPromises()
 	var items []*item
 	defer func() {
 		for _, it := range items {
