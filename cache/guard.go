@@ -6,6 +6,8 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+
+	"stagefs/internal/manifest"
 )
 
 // guard decides which changes an open generation accepts: to its tree, and to its data files.
@@ -13,9 +15,12 @@ type guard struct {
 	protected atomic.Bool
 	unseen    atomic.Bool // no reader can have seen the tree yet
 	spread    atomic.Bool // what is not local is staged on other nodes
+	// shedsOver and shedsBeforeLease are the counts of SetSheds.
+	shedsOver, shedsBeforeLease atomic.Int64
 
-	mu     sync.Mutex
-	behind map[uint64]struct{} // the directories in which a change was withheld
+	mu sync.Mutex
+	// behind has the directories in which a change was withheld, each with the entries that are known to have changed.
+	behind map[uint64]map[uint64]struct{}
 
 	writers writerGate
 	// sheds grows after a Shed has changed the index, and before it touches a file. So a file
@@ -46,6 +51,19 @@ func (g *Generation) SetUnseen(unseen bool) { g.guard.unseen.Store(unseen) }
 // SetSpread says whether other nodes have staged what is not local, so that protection covers every file.
 func (g *Generation) SetSpread(spread bool) { g.guard.spread.Store(spread) }
 
+// SetSheds says how many sheds are over, and how many of them were when the oldest lease began.
+// Protection does not cover what those dropped, since no job that still runs has had it local.
+func (g *Generation) SetSheds(over, beforeLease int64) {
+	g.guard.shedsOver.Store(over)
+	g.guard.shedsBeforeLease.Store(beforeLease)
+}
+
+// localUnderLease reports whether a piece is local, or has been since the oldest lease began.
+// The offset of one that is not local is the number of the shed that dropped it, or else 0.
+func (g *Generation) localUnderLease(p manifest.Piece) bool {
+	return p.Local || p.Offset > g.guard.shedsBeforeLease.Load()
+}
+
 func (g *Generation) guarding() bool { return g.Protected() && !g.guard.unseen.Load() }
 
 // Withheld reports whether this process has seen a change at the source that is still not applied.
@@ -64,10 +82,32 @@ func (g *Generation) Withheld() bool {
 func (g *Generation) Withhold(dir uint64) {
 	g.guard.mu.Lock()
 	defer g.guard.mu.Unlock()
-	if g.guard.behind == nil {
-		g.guard.behind = map[uint64]struct{}{}
+	g.guard.changedInLocked(dir)
+}
+
+func (g *Generation) withholdEntry(dir, serial uint64) {
+	g.guard.mu.Lock()
+	defer g.guard.mu.Unlock()
+	g.guard.changedInLocked(dir)[serial] = struct{}{}
+}
+
+// changedInLocked notes that a directory is behind, and returns its changed entries.
+func (gd *guard) changedInLocked(dir uint64) map[uint64]struct{} {
+	if gd.behind == nil {
+		gd.behind = map[uint64]map[uint64]struct{}{}
 	}
-	g.guard.behind[dir] = struct{}{}
+	if gd.behind[dir] == nil {
+		gd.behind[dir] = map[uint64]struct{}{}
+	}
+	return gd.behind[dir]
+}
+
+// Outdated reports whether a node was kept when the source was found to have another, or none, under its name.
+func (g *Generation) Outdated(n *Node) bool {
+	g.guard.mu.Lock()
+	defer g.guard.mu.Unlock()
+	_, changed := g.guard.behind[n.Parent][n.Serial]
+	return changed
 }
 
 // Behind reports whether a change in a directory was withheld. Its attributes need not
@@ -86,8 +126,8 @@ func (g *Generation) ClearBehind(dir uint64) {
 	delete(g.guard.behind, dir)
 }
 
-// Keeps reports whether protection is on and covers a node: a file that is empty, is spread or has ever
-// had a local piece, a directory that is Listed or has entries, or a node of any other type.
+// Keeps reports whether protection is on and covers a node: a file that is empty, is spread or has had a local
+// piece under a lease, a directory that is Listed or has entries, or a node of any other type.
 func (g *Generation) Keeps(serial uint64) (kept bool, err error) {
 	if !g.guarding() {
 		return false, nil
@@ -111,7 +151,7 @@ func (g *Generation) staged(from pages, n *Node) (bool, error) {
 		first, err := links(from, n.Serial, "", 1)
 		return len(first) > 0, err
 	case n.IsFile() && n.Size > 0 && !g.guard.spread.Load():
-		return g.anyPiece(n, everLocal)
+		return g.anyPiece(n, g.localUnderLease)
 	}
 	return true, nil
 }
@@ -128,7 +168,7 @@ func (e *edit) withholds(dir, serial uint64) (bool, error) {
 	}
 	kept, err := e.g.staged(e, &n)
 	if kept {
-		e.g.Withhold(dir)
+		e.g.withholdEntry(dir, serial)
 	}
 	return kept, err
 }

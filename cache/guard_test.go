@@ -53,6 +53,11 @@ func TestProtectionKeepsWhatWasStaged(t *testing.T) {
 			check(t, second(g.Shed(nil)))
 			announce(g, n)
 		}, true},
+		"a file that was shed before the lease": {file(9), func(g *Generation, n *Node) {
+			keepPiece(t, g, n, 0)
+			check(t, second(g.Shed(nil)))
+			g.SetSheds(1, 1)
+		}, false},
 		"a published file":       {file(9), announce, false},
 		"a file on another node": {file(9), func(g *Generation, _ *Node) { g.SetSpread(true) }, true},
 		"an empty file":          {file(0), nil, true},
@@ -86,6 +91,7 @@ func TestProtectionKeepsWhatWasStaged(t *testing.T) {
 			}
 			g.Protect(false)
 			g.SetSpread(false)
+			g.SetSheds(0, 0)
 			g.ClearBehind(Root)
 			check(t, g.Remove(Root, []string{"name"}))
 		}

@@ -177,11 +177,6 @@ func (g *Generation) anyPiece(n *Node, accept func(manifest.Piece) bool) (bool, 
 	return false, nil
 }
 
-// shedOffset, in a piece that is not local, tells one that was shed from one that a publication has only announced.
-const shedOffset = 1
-
-func everLocal(p manifest.Piece) bool { return p.Local || p.Offset == shedOffset }
-
 func (g *Generation) eachLocalPiece(n *Node, visit func(i int64, p *manifest.Piece)) error {
 	for i := range manifest.Pieces(n.Size) {
 		if p, _, err := g.Piece(n, i); err != nil {

@@ -202,7 +202,7 @@ func (e *edit) expectAnew(file Expected) error {
 		if have.Local {
 			continue
 		}
-		p.Local, p.Segment, p.Offset = false, 0, have.Offset // which may be shedOffset
+		p.Local, p.Segment, p.Offset = false, 0, have.Offset // which may number a shed
 		if err := e.setPiece(k, &p); err != nil {
 			return err
 		}

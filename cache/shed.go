@@ -229,7 +229,7 @@ func (e *edit) forgetPiece(n *Node, i int64) error {
 	default:
 		e.state.add(Totals{LocalFiles: 1, LocalBytes: n.Size}, -1)
 	}
-	p.Local, p.Segment, p.Offset = false, 0, shedOffset
+	p.Local, p.Segment, p.Offset = false, 0, e.g.guard.shedsOver.Load()+1 // see localUnderLease
 	return e.setPiece(k, &p)
 }
 

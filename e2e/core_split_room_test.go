@@ -77,3 +77,29 @@ func TestShedFileNeverReadsAsNewContentUnderALease(t *testing.T) {
 	n.OK("release", "running")
 	n.wantFile(n.Stage("data@v1", "--include", "shard1")+"/shard1", "new")
 }
+
+func TestChangedShedFileWaitsOnlyForTheLeasesThatHadItLocal(t *testing.T) {
+	t.Parallel()
+	n := startCrampedNode(t, "")
+	n.writeShards(3, 40)
+	n.Stage("data@v1", "--include", "shard0", "--lease", "running")
+	n.Stage("data@v1", "--include", "shard1")
+	n.Stage("data@v1", "--include", "shard2") // in the room of shard1
+	n.Stage("data@v1", "--include", "shard2", "--lease", "later")
+	n.write("sets/data/v1/shard1", "new")
+	n.Run("stage", "data@v1", "--include", "shard1", "--lease", "refused").Want(t, 9, "shard1", "once the lease has ended")
+	wantSame(t, "leases after the refusal", len(n.status("data").Leases), 2)
+	n.Restart()
+	n.OK("release", "running")
+	n.wantFile(n.Stage("data@v1", "--include", "shard1", "--lease", "refused")+"/shard1", "new")
+}
+
+func TestFileThatWasShedBeforeAJobHadItsPathFollowsTheSource(t *testing.T) {
+	t.Parallel()
+	n := startCrampedNode(t, "")
+	n.writeShards(2, 60)
+	n.Stage("data@v1", "--include", "shard0")
+	n.Stage("data@v1", "--include", "shard1", "--lease", "running") // in the room of shard0
+	n.write("sets/data/v1/shard0", "new")
+	n.wantFile(n.Stage("data@v1", "--include", "shard0")+"/shard0", "new")
+}

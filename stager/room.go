@@ -104,7 +104,7 @@ func (v *Version) Rehearse(ctx context.Context, who source.Identity, f Filter) e
 		class := classOf(n)
 		if v.Gen.Protected() && v.Gen.Behind(n.Parent) {
 			class.apart = n.Parent
-			if kept, _ := v.Gen.Keeps(n.Serial); kept {
+			if halfLocal, _ := v.Gen.AnyLocal(n); halfLocal || v.Gen.Outdated(n) {
 				class.apart = n.Serial
 			}
 		}

@@ -24,6 +24,7 @@ func (g *generation) mirror() {
 	// An archive cannot change, and until it has been read a later member must be able to replace an earlier.
 	g.data.Protect(protected && !g.fetcher.IsArchive())
 	g.data.SetSpread(protected && g.holdsLeasedShareLocked())
+	g.data.SetSheds(g.rec.Sheds, g.shedsBeforeLeaseLocked())
 	switch {
 	case state == lifecycle.Current && g.rec.Pending:
 		g.rec.Pending = false

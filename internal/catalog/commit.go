@@ -126,7 +126,29 @@ func (c *Catalog) checkCommitLocked(l *leasing, list []commitment) error {
 	if l == nil || len(list) == 0 {
 		return nil
 	}
+	for _, cm := range list {
+		if _, err := cm.gen.newHoldLocked(l.key(), cm.scope); err != nil {
+			return err
+		}
+	}
 	return c.leases.CanTake(l.key())
+}
+
+// newHoldLocked returns what a lease takes for some files of g, or a LimitError if it has too many splits of g.
+func (g *generation) newHoldLocked(key lease.Key, files lease.Scope) (lease.Hold, error) {
+	hold := lease.Hold{
+		Dataset: text.Raw(g.name.Dataset), Version: text.Raw(g.name.Version),
+		Generation: g.id, Sheds: g.rec.Sheds, Scopes: []lease.Scope{files},
+	}
+	switch {
+	case g.c.leases.HasPlaceFor(key, hold):
+	case g.frozen() && files.Share.IsZero(): // a lease keeps all of a ready version
+		hold.Scopes = []lease.Scope{{}}
+	default:
+		return hold, limitErrorf("the lease %s has %d splits of %s, the limit; use another --lease, or stage all of the version",
+			text.Printable(key.ID), lease.MaxSplits, g)
+	}
+	return hold, nil
 }
 
 func (c *Catalog) applyLocked(l *leasing, list []commitment) (retired []*generation) {

@@ -62,6 +62,7 @@ func (c *Catalog) shed(h holding, cause evictionCause) error {
 	}
 	g.forgetShedSplits(keep)
 	freed, err := g.fetcher.Shed(keep)
+	g.countShed()
 	if errors.Is(err, cache.ErrFrozen) {
 		return changed
 	} else if err != nil {

@@ -142,7 +142,7 @@ func (c *Catalog) takeHoldLocked(terms *lease.Lease, cm *commitment) {
 	if passesToAnotherJob {
 		c.leaveJobLocked(before)
 	}
-	hold := lease.Hold{Dataset: text.Raw(g.name.Dataset), Version: text.Raw(g.name.Version), Generation: g.id, Scopes: []lease.Scope{cm.scope}}
+	hold, _ := g.newHoldLocked(key, cm.scope) // checked under the same lock
 	hold.UnmeasuredBy = cm.unmeasuredBy
 	isNewHold := before == nil || before.Hold(hold.Name()) == nil
 	c.leases.Take(terms, hold, c.now())

@@ -98,6 +98,9 @@ func (c *Catalog) bindStored(claimants []*generation, leased map[uint32]bool) {
 	for l := range c.leases.All {
 		for _, h := range l.Holds {
 			c.table.RestoreLease(h.Name(), l.Key())
+			if g := c.generation(h.Generation); g != nil {
+				g.rec.Sheds = max(g.rec.Sheds, h.Sheds) // an earlier release may have dropped the count
+			}
 		}
 	}
 	for _, g := range claimants {

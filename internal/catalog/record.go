@@ -59,6 +59,8 @@ type record struct {
 	Cancelled bool `json:"cancelled,omitempty"` // that order was, so the version does not turn hot
 
 	Splits []splitRecord `json:"splits,omitempty"` // the newest last
+	// Sheds counts those that are over. The index and the leases refer to it.
+	Sheds int64 `json:"sheds,omitempty"`
 	// ReadBy is the first user for whom a read fetched some of it.
 	ReadBy *uint32 `json:"read_by,omitempty"`
 

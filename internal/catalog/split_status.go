@@ -12,7 +12,7 @@ import (
 
 // This file remembers the splits of a generation that is not ready, so that status need not go through its index.
 
-// maxSplits is how many of a generation's splits are remembered.
+// maxSplits is how many of a generation's splits are remembered, beside its leased shares.
 const maxSplits = 64
 
 // splitRecord is one user's split, as its last stage left it.
@@ -48,9 +48,27 @@ func (g *generation) editSplit(who source.Identity, filter stager.Filter, change
 			splits = slices.Delete(splits, i, i+1)
 		}
 		change(&split)
-		rec.Splits = append(splits[max(len(splits)+1-maxSplits, 0):], split)
+		rec.Splits = g.trimSplitsLocked(append(splits, split))
 		g.mirror() // a share may have become complete
 	})
+}
+
+// trimSplitsLocked forgets the oldest splits. A share's record decides how the version is read
+// and what a lease keeps, so other splits do not push it out, and nothing does while it is leased.
+func (g *generation) trimSplitsLocked(splits []splitRecord) (left []splitRecord) {
+	var shares, others int
+	for _, s := range slices.Backward(splits) {
+		count := &others
+		if !s.Scope.Share.IsZero() {
+			count = &shares
+		}
+		*count++
+		if *count <= maxSplits || g.isLeasedShareLocked(s.Scope) {
+			left = append(left, s)
+		}
+	}
+	slices.Reverse(left)
+	return left
 }
 
 // beginSplit shows a split as staging until end is called.
@@ -63,9 +81,16 @@ func (g *generation) beginSplit(who source.Identity, filter stager.Filter) (end 
 
 // noteOutcome records whether a task has made all of its split local. losses is the generation's count from before the task.
 func (t *task) noteOutcome(losses uint64) {
-	if !interrupted(t.err) { // which takes nothing from what is local
-		t.g.editSplit(t.who, t.filter, func(s *splitRecord) { s.Complete, s.Losses = t.err == nil, losses })
+	if interrupted(t.err) { // which takes nothing from what is local
+		return
 	}
+	t.g.editSplit(t.who, t.filter, func(s *splitRecord) {
+		// The other nodes go on reading a leased share, whatever a later request meets at the source.
+		staysComplete := s.Complete && t.g.data.Protected() && t.g.isLeasedShareLocked(s.Scope)
+		if t.err == nil || !staysComplete {
+			s.Complete, s.Losses = t.err == nil, losses
+		}
+	})
 }
 
 // recheckSplits finds the complete splits that have lost a file to a change at the source.

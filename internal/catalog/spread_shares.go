@@ -34,12 +34,14 @@ func (g *generation) holdsShareLocked() bool {
 
 // holdsLeasedShareLocked reports whether a lease holds a share of g that has been completed. Until then its files may follow the source.
 func (g *generation) holdsLeasedShareLocked() bool {
-	return slices.ContainsFunc(g.rec.Splits, func(s splitRecord) bool {
-		leases := func(key lease.Key) bool {
-			return slices.ContainsFunc(g.c.leases.Scopes(key, lifecycle.Name(g.name)), s.Scope.SameFiles)
-		}
-		return s.Complete && !s.Scope.Share.IsZero() && slices.ContainsFunc(g.c.table.Leases(g.id), leases)
-	})
+	return slices.ContainsFunc(g.rec.Splits, func(s splitRecord) bool { return s.Complete && g.isLeasedShareLocked(s.Scope) })
+}
+
+func (g *generation) isLeasedShareLocked(files lease.Scope) bool {
+	leases := func(key lease.Key) bool {
+		return slices.ContainsFunc(g.c.leases.Scopes(key, lifecycle.Name(g.name)), files.SameFiles)
+	}
+	return !files.Share.IsZero() && slices.ContainsFunc(g.c.table.Leases(g.id), leases)
 }
 
 // leasedSharesLocked returns what a user's leases and a request's items hold of g, or nil unless that is only shares.

@@ -159,6 +159,7 @@ func (c *Catalog) start(q *request) error {
 	c.trackLeasing(q.leasing, true)
 	q.beginWaiting()
 	finish := func(err error) {
+		q.giveBackIfProtected(err)
 		q.handOverOrders(err)
 		q.endWaiting(err)
 		c.trackLeasing(q.leasing, false)

@@ -2,11 +2,13 @@ package catalog
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"stagefs/internal/fault"
 	"stagefs/internal/lifecycle"
 	"stagefs/internal/text"
+	"stagefs/stager"
 )
 
 // promptListing is how long a prolog waits for a fingerprint to be checked. It may give up on its path after two seconds.
@@ -19,6 +21,9 @@ func (q *request) checkEarly(ctx context.Context, it *item) error {
 	}
 	if q.leasing == nil && q.c.Draining() != nil {
 		q.warn("this node is draining, so what is staged without a lease goes as soon as it is idle; use --lease, or `stagefs run`")
+	}
+	if err := q.checkSplitCount(it); err != nil {
+		return err
 	}
 	if !it.filter.Share().IsZero() {
 		if err := it.gen.fetcher.CheckSpread(); err != nil {
@@ -39,6 +44,14 @@ func (q *request) checkEarly(ctx context.Context, it *item) error {
 		return q.checkFiles(ctx, it)
 	}
 	return q.checkRest(ctx, it)
+}
+
+// checkSplitCount returns the error that putting an item on the request's lease would meet now.
+func (q *request) checkSplitCount(it *item) error {
+	q.c.mu.Lock()
+	defer q.c.mu.Unlock()
+	_, err := it.gen.newHoldLocked(q.wish.lease, q.leasedScope(it))
+	return err
 }
 
 // checkFiles returns nil if a listed generation has what the item names.
@@ -82,6 +95,19 @@ func (q *request) giveBack(it *item) {
 	c.mu.Unlock()
 	if onlyForThis {
 		_ = c.saveLease(key) // the lease loop tries again
+	}
+}
+
+// giveBackIfProtected is for a request that has ended. If leases kept it from the source's content, its own must not become one of them.
+func (q *request) giveBackIfProtected(err error) {
+	if !errors.Is(err, stager.ErrProtected) {
+		return
+	}
+	q.mu.Lock()
+	items := q.items
+	q.mu.Unlock()
+	for _, it := range items {
+		q.giveBack(it)
 	}
 }
 

@@ -58,6 +58,29 @@ func (b *Book) CanTake(key Key) error {
 	return nil
 }
 
+// HasPlaceFor reports whether a lease would stay within MaxSplits if it took a hold. The whole version always has a place.
+func (b *Book) HasPlaceFor(key Key, hold Hold) bool {
+	l := b.leases[key]
+	if l == nil || l.Hold(hold.Name()) == nil {
+		return true
+	}
+	have := l.Hold(hold.Name())
+	moves := have.Generation != hold.Generation
+	splits := 0
+	for _, s := range have.Scopes {
+		takenAgain := slices.ContainsFunc(hold.Scopes, s.SameFiles)
+		if !s.All() && !takenAgain && (!moves || hold.leaves(s)) {
+			splits++
+		}
+	}
+	for _, s := range hold.Scopes {
+		if !s.All() {
+			splits++
+		}
+	}
+	return splits <= MaxSplits
+}
+
 // Take adds a hold to the lease that terms describes, or makes that, and starts its time anew.
 // A hold under the same name takes the new one's generation, and adds its scopes.
 func (b *Book) Take(terms *Lease, hold Hold, now time.Time) {
@@ -70,17 +93,16 @@ func (b *Book) Take(terms *Lease, hold Hold, now time.Time) {
 	l.Process, l.TTL = terms.Process, terms.TTL
 	l.Taken, l.Expires = now, now.Add(terms.TTL)
 	have := l.Hold(hold.Name())
-	switch {
-	case have == nil:
+	if have == nil {
 		hold.takenOnce = true
 		l.Holds = append(l.Holds, hold)
 		return
-	case have.Generation != hold.Generation:
-		have.Generation, have.Scopes, have.UnmeasuredBy = hold.Generation, hold.Scopes, hold.UnmeasuredBy
-	default:
-		for _, s := range hold.Scopes {
-			have.addScope(s)
-		}
+	}
+	if have.Generation != hold.Generation {
+		l.moveHold(have, hold)
+	}
+	for _, s := range hold.Scopes {
+		have.addScope(s)
 	}
 	have.takenOnce = false
 }

@@ -24,6 +24,8 @@ const (
 	MaxName = 256
 	// MaxPerUser is the most leases that one user may have.
 	MaxPerUser = 1024
+	// MaxSplits is the most splits of one version that a lease may have.
+	MaxSplits = 1024
 	// MaxComponents is Slurm's limit on the components of a heterogeneous job.
 	MaxComponents = 128
 	// maxAttached bounds the further processes of one lease.
@@ -51,6 +53,8 @@ type Lease struct {
 	Taken    time.Time     `json:"taken"`
 	Expires  time.Time     `json:"expires"`
 	Holds    []Hold        `json:"holds"`
+	// FormerNodes are those of the shares that a refresh has taken off the lease here. They still have it.
+	FormerNodes []string `json:"former_nodes,omitempty"`
 }
 
 // Hold is one generation of a lease.
@@ -61,6 +65,8 @@ type Hold struct {
 	Generation uint32 `json:"generation,omitempty"`
 	// Scopes is empty in those files too, and then the hold is on all of the version.
 	Scopes []Scope `json:"scopes,omitempty"`
+	// Sheds is the generation's count of them when the hold began to keep its content.
+	Sheds int64 `json:"sheds,omitempty"`
 	// UnmeasuredBy names the request that made the hold, until the version's size is known to be within its user's limit.
 	UnmeasuredBy string `json:"unmeasured_by,omitempty"`
 
@@ -93,6 +99,7 @@ func OfShare(share spread.Share) Scope { return Scope{Share: share, Exclude: []t
 
 // SpreadOver returns the nodes that were asked to take the lease together with this one.
 func (l *Lease) SpreadOver() (nodes []string) {
+	nodes = slices.Clone(l.FormerNodes)
 	for _, hold := range l.Holds {
 		for _, scope := range hold.Scopes {
 			nodes = append(nodes, scope.Share.Nodes...)
@@ -159,8 +166,24 @@ func (l *Lease) Hold(name lifecycle.Name) *Hold {
 	return nil
 }
 
-// maxScopes bounds a hold's scopes. Beyond it they count as the whole version.
-const maxScopes = 64
+// moveHold puts a hold on the generation of another. Only scopes that the other makes needless go.
+func (l *Lease) moveHold(h *Hold, to Hold) {
+	var left []Scope
+	for _, s := range h.Scopes {
+		if to.leaves(s) {
+			s.FittedBelow = 0 // a serial of the old generation
+			left = append(left, s)
+		} else {
+			l.FormerNodes = slices.Compact(slices.Sorted(slices.Values(slices.Concat(l.FormerNodes, s.Share.Nodes))))
+		}
+	}
+	h.Generation, h.Sheds, h.UnmeasuredBy, h.Scopes = to.Generation, to.Sheds, to.UnmeasuredBy, left
+}
+
+// leaves reports whether a scope stays when its hold moves to h's generation.
+func (h *Hold) leaves(s Scope) bool {
+	return s.HoldsRoom() && !slices.ContainsFunc(h.Scopes, func(own Scope) bool { return own.Covers(s) })
+}
 
 func (h *Hold) addScope(s Scope) {
 	for i := range h.Scopes {
@@ -170,10 +193,6 @@ func (h *Hold) addScope(s Scope) {
 			have.Spreads = joinSpreads(have.Spreads, s.Spreads)
 			return
 		}
-	}
-	if len(h.Scopes) == maxScopes {
-		h.Scopes = []Scope{{Partial: true}}
-		return
 	}
 	h.Scopes = append(h.Scopes, s)
 }

@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"stagefs/internal/spread"
 	"stagefs/internal/text"
 )
 
@@ -107,5 +108,54 @@ func TestLoad(t *testing.T) {
 	notes["lease-new"] = []byte(`{"format":2}`)
 	if _, err := files.Load(log); !errors.As(err, new(*NewerError)) {
 		t.Errorf("a newer format gives %v", err)
+	}
+}
+
+func holdOf(generation uint32, files Scope) Hold {
+	return Hold{Dataset: "set", Version: "v1", Generation: generation, Scopes: []Scope{files}}
+}
+
+func shard(i int) Scope { return Scope{Include: []text.Raw{text.Raw(fmt.Sprint(i))}} }
+
+func TestALeaseKeepsEachSplitUpToTheLimit(t *testing.T) {
+	book, terms := NewBook(nil), &Lease{ID: "job"}
+	for i := range MaxSplits {
+		if !book.HasPlaceFor(terms.Key(), holdOf(1, shard(i))) {
+			t.Fatalf("split %d is refused", i)
+		}
+		book.Take(terms, holdOf(1, shard(i)), taken)
+	}
+	if got := len(book.Get(terms.Key()).Holds[0].Scopes); got != MaxSplits {
+		t.Errorf("it has %d scopes", got)
+	}
+	for name, c := range map[string]struct {
+		hold Hold
+		want bool
+	}{
+		"one more":                {holdOf(1, shard(MaxSplits)), false},
+		"one more, and a move":    {holdOf(2, shard(MaxSplits)), false},
+		"one that it has":         {holdOf(1, shard(0)), true},
+		"the whole version":       {holdOf(1, Scope{}), true},
+		"a move that covers some": {holdOf(2, Scope{Include: []text.Raw{"0", "1"}}), true},
+	} {
+		if got := book.HasPlaceFor(terms.Key(), c.hold); got != c.want {
+			t.Errorf("%s: got %t", name, got)
+		}
+	}
+}
+
+func TestAMovedHoldForgetsNoFilesAndNoNodes(t *testing.T) {
+	nodes := []string{"a", "b"}
+	book, terms := NewBook(nil), &Lease{ID: "job"}
+	book.Take(terms, holdOf(1, OfShare(spread.Share{Nodes: nodes, Node: "a"})), taken)
+	l := book.Get(terms.Key())
+	for _, c := range []struct {
+		to     Hold
+		scopes int
+	}{{holdOf(2, shard(0)), 2}, {holdOf(3, Scope{}), 1}} {
+		book.Take(terms, c.to, taken)
+		if h := l.Holds[0]; h.Generation != c.to.Generation || len(h.Scopes) != c.scopes || !slices.Equal(l.SpreadOver(), nodes) {
+			t.Errorf("after a move to %d it is %+v", c.to.Generation, l)
+		}
 	}
 }
