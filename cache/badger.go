@@ -71,7 +71,8 @@ func (x *index) start(err error) (behind bool) {
 	if len(stored) == 8 {
 		count = binary.LittleEndian.Uint64(stored)
 	}
-	if behind = count == torn || count < x.commits.Load(); count != torn {
+	behind = count == torn || count < x.commits.Load()
+	if count != torn {
 		x.commits.Store(max(count, x.commits.Load()))
 	}
 	return behind
@@ -101,7 +102,8 @@ func (x *index) open() error {
 	}
 	if d.roomForIndex() != nil {
 		// Opening writes out the last log, which takes less room than steady work does.
-		if d.releaseSpare(); d.free(spareInodes/2) < 3*d.memtable {
+		d.releaseSpare()
+		if d.free(spareInodes/2) < 3*d.memtable {
 			return errors.New("the cache disk is full")
 		}
 	}
@@ -224,7 +226,8 @@ func (x *index) sync() error {
 // shut closes badger, unless the table that closing writes would not fit. Its logs then stay to be replayed.
 func (x *index) shut() error {
 	db := x.db
-	if x.db = nil; db == nil || x.store.disk.roomForIndex() != nil {
+	x.db = nil
+	if db == nil || x.store.disk.roomForIndex() != nil {
 		return nil
 	}
 	return survive(db.Close)

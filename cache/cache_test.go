@@ -188,7 +188,8 @@ func TestIndexIsRebuiltWithTheSameSerials(t *testing.T) {
 	gens := open(t, opt).Generations()
 	for _, want := range nodes {
 		n, err := gens[0].Lookup(Root, want.Name)
-		if check(t, err); n != want {
+		check(t, err)
+		if n != want {
 			t.Fatalf("got %+v, want %+v", n, want)
 		}
 		check(t, readFile(gens[0], &n))

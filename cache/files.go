@@ -125,7 +125,8 @@ func (c *fileCache) acquire(k fileKey, open func() (int, error)) (*openFile, err
 func (c *fileCache) retire(f *openFile) {
 	delete(c.open, f.key)
 	c.recent.Remove(f.place)
-	if f.place = nil; f.users == 0 {
+	f.place = nil
+	if f.users == 0 {
 		_ = unix.Close(f.fd)
 	}
 }
@@ -133,7 +134,8 @@ func (c *fileCache) retire(f *openFile) {
 func (c *fileCache) release(f *openFile) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if f.users--; f.users == 0 && f.place == nil {
+	f.users--
+	if f.users == 0 && f.place == nil {
 		_ = unix.Close(f.fd)
 	}
 }

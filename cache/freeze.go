@@ -127,8 +127,10 @@ func (g *Generation) writeManifest(ctx context.Context, path string) (sum manife
 			wanted.add(n, int64(i), p)
 			complete = complete && p.Local && g.fresh.get(n.pieceKey(int64(i))) == nil
 		}
-		if dir = max(dir, Root); !complete && (len(incomplete.Dirs) == 0 || incomplete.Dirs[len(incomplete.Dirs)-1] != dir) {
-			if incomplete.Dirs = append(incomplete.Dirs, dir); len(incomplete.Dirs) == 1 {
+		dir = max(dir, Root)
+		if !complete && (len(incomplete.Dirs) == 0 || incomplete.Dirs[len(incomplete.Dirs)-1] != dir) {
+			incomplete.Dirs = append(incomplete.Dirs, dir)
+			if len(incomplete.Dirs) == 1 {
 				incomplete.Path = path
 			}
 		}

@@ -274,7 +274,8 @@ func (g *Generation) SetDamaged() {
 }
 
 func (g *Generation) setDamaged() {
-	if g.sightings.Add(1); !g.damaged.Swap(true) {
+	g.sightings.Add(1)
+	if !g.damaged.Swap(true) {
 		// If this fails, the next process finds the damage as this one did.
 		_ = g.store.disk.insist(func() error { return replaceFile(g.path(damagedName), nil) })
 	}

@@ -107,7 +107,8 @@ func TestAProtectedListedDirectoryStaysAsItIs(t *testing.T) {
 	g.Protect(true)
 	read, changed := dirAttr, dirAttr
 	read.Atime.Sec, changed.Mtime.Sec = 1, 1
-	if check(t, g.SetDir(dir.Serial, read, true)); g.Withheld() {
+	check(t, g.SetDir(dir.Serial, read, true))
+	if g.Withheld() {
 		t.Fatal("an access time counts as a change")
 	}
 	put(t, g, Root, Item{Name: "d", Attr: changed})
@@ -183,7 +184,8 @@ func TestAFreezeWaitsForAWriteAndAdmitsNoOther(t *testing.T) {
 	}
 	check(t, slot.Written(nil))
 	armed.Store(true)
-	if check(t, g.Freeze(t.Context())); !tried.Load() {
+	check(t, g.Freeze(t.Context()))
+	if !tried.Load() {
 		t.Fatal("nothing was tried during the freeze")
 	}
 	slot.Abort()
@@ -209,7 +211,8 @@ func TestPresence(t *testing.T) {
 			}
 			check(t, do(g, &nodes[1]))
 			present, err := g.CheckPresence(t.Context())
-			if check(t, err); present != (harm == "none") || g.Damaged() == present {
+			check(t, err)
+			if present != (harm == "none") || g.Damaged() == present {
 				t.Errorf("%s with %s: present %v, damaged %v", state, harm, present, g.Damaged())
 			}
 			if state != "open" && present { // from now on the entries are not read

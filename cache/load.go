@@ -145,7 +145,8 @@ func (g *Generation) rebuild() error {
 					return err
 				}
 			}
-			if dir = entry.Dir; dir != 0 {
+			dir = entry.Dir
+			if dir != 0 {
 				batch = append(batch, link{entry.Name, entry.Serial})
 			}
 			return e.restore(entry)

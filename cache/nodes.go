@@ -43,7 +43,8 @@ func parseNode(serial uint64, record []byte) (Node, error) {
 	d := manifest.NewDecoder(record)
 	flags := d.Uint()
 	n := Node{Serial: serial, Parent: d.Uint(), alias: d.Uint(), Name: string(d.Bytes())}
-	if n.Listed, n.Stale, n.counted = flags&1 != 0, flags&2 != 0, flags&4 != 0; n.alias == 0 {
+	n.Listed, n.Stale, n.counted = flags&1 != 0, flags&2 != 0, flags&4 != 0
+	if n.alias == 0 {
 		n.Attr = d.Attr()
 	}
 	if d.Err() != nil {
@@ -288,7 +289,8 @@ func (g *Generation) Lineage(serial uint64) (nodes []Node, err error) {
 			if err != nil {
 				return err
 			}
-			if nodes, at = append(nodes, n), n.Parent; len(nodes) > manifest.MaxPath {
+			nodes, at = append(nodes, n), n.Parent
+			if len(nodes) > manifest.MaxPath {
 				return fmt.Errorf("%w: a directory lies inside itself", errIndex)
 			}
 		}

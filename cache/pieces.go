@@ -109,7 +109,8 @@ func (g *Generation) piece(k pieceKey) (p manifest.Piece, known bool, err error)
 	records, err := g.store.index.get(at)
 	if record := records.at(i); err == nil && len(record) > 0 {
 		d := manifest.NewDecoder(record)
-		if p = d.Piece(); d.Err() == nil {
+		p = d.Piece()
+		if d.Err() == nil {
 			p.Local = p.Local && !g.Evicted()
 			return p, true, nil
 		}
@@ -228,7 +229,8 @@ func (g *Generation) Checkpoint() error {
 	}
 	if err := g.syncFiles(files); err != nil {
 		// After a failed sync the kernel calls the pages clean, so none of them can be trusted again.
-		if f.discard(); g.Summary() != nil {
+		f.discard()
+		if g.Summary() != nil {
 			g.SetDamaged()
 		}
 		return err
@@ -290,7 +292,8 @@ func (g *Generation) syncFiles(files map[dataFile]struct{}) error {
 				// Readers get these pages through the mount's own cache.
 				_ = unix.Fadvise(f.fd, 0, 0, unix.FADV_DONTNEED)
 			}
-			if g.store.files.release(f); err != nil {
+			g.store.files.release(f)
+			if err != nil {
 				return fmt.Errorf("syncing %s: %w", g.path(file.name()), err)
 			}
 		}

@@ -134,7 +134,8 @@ func (e *edit) add(dir uint64, item *Item, n *Node) (uint64, error) {
 		}
 		e.rawPage(e.g.key(kindLink, item.Ino, stamp), binary.AppendUvarint(nil, serial))
 	}
-	if *n = (Node{Serial: serial, Parent: dir, Name: item.Name, Attr: item.Attr}); n.IsFile() {
+	*n = (Node{Serial: serial, Parent: dir, Name: item.Name, Attr: item.Attr})
+	if n.IsFile() {
 		e.state.add(Totals{Files: 1, Bytes: n.Size}, 1)
 		if n.Size == 0 {
 			e.state.LocalFiles++
@@ -233,7 +234,8 @@ func (e *edit) retire(serial uint64) error {
 		n.Nlink--
 		return e.setNode(&n)
 	}
-	if n.Stale = true; n.IsFile() {
+	n.Stale = true
+	if n.IsFile() {
 		local, err := e.g.localBytes(&n)
 		if err != nil {
 			return err

@@ -49,7 +49,8 @@ func (g *Generation) ReadPiece(n *Node, i int64, dst []byte, off int) error {
 		if g.Summary() == nil && g.fresh.get(n.pieceKey(i)) != nil {
 			mode = readBuffered
 		}
-		if tried, failed = p, g.readChecked(n, i, &p, dst, off, mode); failed == nil || isShortage(failed) {
+		tried, failed = p, g.readChecked(n, i, &p, dst, off, mode)
+		if failed == nil || isShortage(failed) {
 			return failed
 		}
 		failed = fmt.Errorf("%w: %w", ErrDamaged, failed)

@@ -55,7 +55,8 @@ func TestShedFreesAllButWhatIsWanted(t *testing.T) {
 			for i := range nodes {
 				check(t, errors.Join(keepFile(g, &nodes[i]), readFile(g, &nodes[i])))
 			}
-			if check(t, g.Freeze(t.Context())); !g.Ready() {
+			check(t, g.Freeze(t.Context()))
+			if !g.Ready() {
 				t.Fatal("not ready after it was filled again")
 			}
 		})
@@ -103,7 +104,8 @@ func TestShedBesideAPassthroughOpenAndAHungFetch(t *testing.T) {
 
 	check(t, second(g.Shed(nil)))
 	var st unix.Stat_t
-	if check(t, unix.Fstat(hung.file.fd, &st)); st.Blocks != 0 {
+	check(t, unix.Fstat(hung.file.fd, &st))
+	if st.Blocks != 0 {
 		t.Errorf("the hung fetch keeps %d blocks", st.Blocks)
 	}
 	if err := storePiece(hung, &half, 1); !errors.Is(err, ErrNoRoom) || g.Totals().LocalBytes != 0 {
@@ -152,7 +154,8 @@ func TestShedStoppedAtEachStepLeavesNoPieceWithoutItsData(t *testing.T) {
 				t.Fatalf("step %d, %s: %v", failAt, nodes[i].Name, err)
 			}
 		}
-		if check(t, second(g.Shed(nil))); len(dataSizes(t, g)) > 0 {
+		check(t, second(g.Shed(nil)))
+		if len(dataSizes(t, g)) > 0 {
 			t.Fatalf("step %d: the next shed leaves files", failAt)
 		}
 	}

@@ -243,7 +243,8 @@ func (s *Slot) Target(data []byte) (fd int, offset int64, padded []byte) {
 	if !hasPagesToItself(key.large, buffer.Page) {
 		return s.file.fd, s.offset, data
 	}
-	if key.mode = writeDirect; s.direct == nil {
+	key.mode = writeDirect
+	if s.direct == nil {
 		// Through the open descriptor, so that it is the same file whatever has become of its name.
 		direct, err := g.store.files.acquire(key, func() (int, error) { return openPath("/proc/self/fd/"+strconv.Itoa(s.file.fd), writeDirect) })
 		if err != nil {
@@ -326,7 +327,8 @@ func (s *Slot) Commit(n *Node, i int64, p manifest.Piece) error {
 	if g.Evicted() || g.Lost() {
 		return nil
 	}
-	if p.Local = true; !file.large && !p.Zero {
+	p.Local = true
+	if !file.large && !p.Zero {
 		p.Segment, p.Offset = file.id, s.offset
 	}
 	if file.large || !p.Zero {
@@ -344,7 +346,8 @@ func (g *Generation) keep(n *Node, i int64, p manifest.Piece, end int64) error {
 	if !n.Large() {
 		fresh.adds.LocalFiles = 1
 	}
-	if g.fresh.put(n.pieceKey(i), fresh); n.Large() {
+	g.fresh.put(n.pieceKey(i), fresh)
+	if n.Large() {
 		return g.complete(n)
 	}
 	return nil

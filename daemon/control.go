@@ -217,7 +217,8 @@ func (c *control) stop() {
 }
 
 func (c *control) close() {
-	if c.stop(); !c.keep {
+	c.stop()
+	if !c.keep {
 		_ = os.Remove(c.d.cfg().Socket)
 		_ = c.d.opt.Keeper.Remove(controlName)
 	}

@@ -101,7 +101,8 @@ func Run(ctx context.Context, opt Options) error {
 		"engine", d.stager.Engine(), "passthrough", d.server.Passthrough(), "taken_over", takenOver)
 	d.inForce()
 	opt.Keeper.Status("serving " + text.Printable(cfg.Mount))
-	if opt.Keeper.Ready(); opt.Ready != nil {
+	opt.Keeper.Ready()
+	if opt.Ready != nil {
 		opt.Ready(takenOver)
 	}
 	return d.serve(ctx, signals)
@@ -223,7 +224,8 @@ func (d *daemon) serve(ctx context.Context, signals <-chan os.Signal) error {
 			return errors.Join(d.unmount(), fusefs.ClearDead(d.cfg().Mount, false))
 		case <-watchdog:
 			// Asking for the leases blocks if the catalog is deadlocked. A hung NAS or disk is no reason to restart.
-			if d.catalog.Leases(); d.server.Serving() {
+			d.catalog.Leases()
+			if d.server.Serving() {
 				d.opt.Keeper.Watchdog()
 			}
 		case sig := <-signals:

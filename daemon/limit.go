@@ -28,7 +28,8 @@ func (d *daemon) limit(_ context.Context, caller catalog.Caller, req api.LimitRe
 		target = nil
 		for _, src := range d.sources.All() {
 			s := src.Settings()
-			if names = append(names, s.Name); s.Name == string(req.Source) || s.Path == string(req.Source) {
+			names = append(names, s.Name)
+			if s.Name == string(req.Source) || s.Path == string(req.Source) {
 				target = src
 			}
 		}

@@ -87,7 +87,8 @@ func (d *daemon) inherit() (device int, err error) {
 	if fd, ok := k.Take(fusefs.StateName); ok {
 		if d.state, err = fusefs.InheritState(fd); err == nil {
 			mount, cacheDir := d.state.Paths()
-			if stale = mount; hasDevice && mount == cfg.Mount && cacheDir == cfg.CacheDir {
+			stale = mount
+			if hasDevice && mount == cfg.Mount && cacheDir == cfg.CacheDir {
 				return device, nil
 			}
 			err = fmt.Errorf("it is at %s, from the cache %s", text.Printable(mount), text.Printable(cacheDir))

@@ -203,7 +203,8 @@ func TestArchiveThatIsInvalidIsNeverReady(t *testing.T) {
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			n := n.in(t)
-			if n.layArchive(c.name, c.extension, c.content); c.line != "" {
+			n.layArchive(c.name, c.extension, c.content)
+			if c.line != "" {
 				succeed(t, os.Remove(n.archivePath(c.name, c.extension)))
 				packWith(t, c.line, plain, n.archivePath(c.name, c.extension))
 			}

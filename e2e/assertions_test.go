@@ -37,7 +37,8 @@ func wantBytesRead(t testing.TB, nas *testnas.NAS, want int64) {
 func wantFileContent(t testing.TB, path, want string) {
 	t.Helper()
 	data, err := os.ReadFile(path)
-	if succeed(t, err); string(data) != want {
+	succeed(t, err)
+	if string(data) != want {
 		t.Errorf("%q holds %d bytes, %.40q; want %d bytes, %.40q", path, len(data), data, len(want), want)
 	}
 }

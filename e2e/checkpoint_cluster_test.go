@@ -167,7 +167,8 @@ func (tr *trainer) wantVisible(want ...string) {
 	tr.t.Helper()
 	names, err := visibleNames(tr.stored())
 	tr.must(err)
-	if slices.Sort(want); !slices.Equal(names, want) {
+	slices.Sort(want)
+	if !slices.Equal(names, want) {
 		tr.t.Fatalf("the NAS has %q, want %q", names, want)
 	}
 }

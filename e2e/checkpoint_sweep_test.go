@@ -43,7 +43,8 @@ func (tr *trainer) sweepSaves(parts, stride int, disturb func(s save, step int) 
 		tr.wantPublished(s)
 		tr.forgetRetired()
 	}
-	if step -= stride; step < fewestSteps {
+	step -= stride
+	if step < fewestSteps {
 		tr.t.Fatalf("no fault struck at step %d", step)
 	}
 	tr.t.Logf("disturbed %d steps", step/stride)

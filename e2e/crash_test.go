@@ -187,7 +187,8 @@ func TestCrashOfEachNASRead(t *testing.T) {
 					struck := n.failRequestOf([]testnas.Op{testnas.Read}, step, func(ctx context.Context) error { return n.tryStage(ctx, "shard", api.StageRequest{}) })
 					n.Stage("shard@v1")
 					n.wantSameAsSource("shard")
-					if n.evict("shard@v1"); !struck {
+					n.evict("shard@v1")
+					if !struck {
 						break
 					}
 				}
@@ -208,7 +209,8 @@ func (n *node) failRequestOf(ops []testnas.Op, step int, attempt func(context.Co
 	n.nas.SetFault(testnas.Fault{Errno: syscall.EIO, Ops: ops, Nth: int64(step)})
 	err := attempt(n.t.Context())
 	n.nas.ClearFault()
-	if struck = n.nas.Counts().Faulted > 0; !struck {
+	struck = n.nas.Counts().Faulted > 0
+	if !struck {
 		n.must(err)
 	}
 	return struck

@@ -26,8 +26,10 @@ func fillBlocks(dir string) error {
 	for end, chunk := int64(0), int64(64<<20); chunk >= 4096; {
 		if err := unix.Fallocate(int(f.Fd()), 0, end, chunk); errors.Is(err, unix.ENOSPC) {
 			chunk /= 2
-		} else if end += chunk; err != nil {
+		} else if err != nil {
 			return err
+		} else {
+			end += chunk
 		}
 	}
 	return nil

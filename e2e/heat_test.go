@@ -101,7 +101,8 @@ func TestHeatComesFromReadingThrough(t *testing.T) {
 	n.WaitState("read@v1", api.Ready)
 	n.wantWhy("read@v1", "hot")
 	n.nas.Reset()
-	if n.must(read.CheckAll(n.Path("read/v1"))); n.nas.Counts().BytesRead != 0 {
+	n.must(read.CheckAll(n.Path("read/v1")))
+	if n.nas.Counts().BytesRead != 0 {
 		t.Error("a hot version is still read from the NAS")
 	}
 	// The other version has had at least as long to be prefetched.

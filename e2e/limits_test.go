@@ -152,7 +152,8 @@ func TestLimitsServeMissesThenJobsThenRules(t *testing.T) {
 		n.must(checkColdFile(file, few, i))
 		passed[i] = slices.Index(reads()[before:], "missed")
 	}
-	if slices.Sort(passed); passed[0] < 0 || passed[0] > 8 {
+	slices.Sort(passed)
+	if passed[0] < 0 || passed[0] > 8 {
 		t.Errorf("misses waited behind %v prefetches", passed)
 	}
 

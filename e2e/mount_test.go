@@ -28,7 +28,8 @@ func TestMountStopsOnSignalsAndClearsADeadMount(t *testing.T) {
 			code, err := d.Wait()
 			_ = held.Close()
 			mounts, listErr := testenv.Mounts(d.Mount)
-			if succeed(t, err, listErr); code != 0 || len(mounts) > 0 {
+			succeed(t, err, listErr)
+			if code != 0 || len(mounts) > 0 {
 				t.Fatalf("after %v it exited %d and left %q", signal, code, mounts)
 			}
 			d.Start()

@@ -195,7 +195,8 @@ func TestOutageWithSignalsFailsNoRead(t *testing.T) {
 		tid := <-thread
 		for i := range 6 {
 			time.Sleep(30 * time.Millisecond)
-			if n.must(unix.Tgkill(os.Getpid(), tid, syscall.SIGURG)); i == 2 {
+			n.must(unix.Tgkill(os.Getpid(), tid, syscall.SIGURG))
+			if i == 2 {
 				n.must(syscall.Kill(pid, syscall.SIGKILL))
 				_ = n.await("a killed reader", exited)
 			}

@@ -100,7 +100,8 @@ func (n recipeNode) wantRun(run, marked string, others ...string) {
 		want = append(others, marked, "latest")
 		wantFileContent(n.t, n.nas.BackingPath("runs", run, "latest"), marked)
 	}
-	if slices.Sort(want); !slices.Equal(got, want) {
+	slices.Sort(want)
+	if !slices.Equal(got, want) {
 		n.t.Fatalf("the NAS has %q, want %q", got, want)
 	}
 }

@@ -159,7 +159,8 @@ func checkExec(t *testing.T, root string) {
 
 func checkStatfs(t *testing.T, root string) {
 	var st unix.Statfs_t
-	if succeed(t, unix.Statfs(root, &st)); st.Blocks == 0 || st.Bavail > st.Blocks || st.Bsize < 512 || st.Namelen != 255 || st.Flags&unix.ST_RDONLY == 0 {
+	succeed(t, unix.Statfs(root, &st))
+	if st.Blocks == 0 || st.Bavail > st.Blocks || st.Bsize < 512 || st.Namelen != 255 || st.Flags&unix.ST_RDONLY == 0 {
 		t.Errorf("statfs gives %+v", st)
 	}
 }
@@ -179,7 +180,8 @@ func listFrom(t *testing.T, dir string, offset uint64) (entries []listedEntry) {
 	succeed(t, err)
 	for buf := make([]byte, 8192); ; {
 		n, err := unix.Getdents(int(f.Fd()), buf)
-		if succeed(t, err); n == 0 {
+		succeed(t, err)
+		if n == 0 {
 			return entries
 		}
 		for rest := buf[:n]; len(rest) > 0; rest = rest[binary.NativeEndian.Uint16(rest[16:]):] {

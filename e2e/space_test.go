@@ -125,7 +125,8 @@ func TestSpaceOnASharedDisk(t *testing.T) {
 	}
 	data := n.fillShare(40, "first", "second", "third")
 	for _, ref := range []string{"first", "second", "third"} {
-		if n.Stage(ref); free() < minFree {
+		n.Stage(ref)
+		if free() < minFree {
 			t.Fatalf("after staging %s, %d bytes are free", ref, free())
 		}
 	}

@@ -46,7 +46,8 @@ func TestSlowPublicationOf100000Files(t *testing.T) {
 	for op, n := range nas.Counts().Ops {
 		counts.Ops[op] += n
 	}
-	if logRequests(t, "100000 files as data", counts, 1); counts.Metadata() >= 200 {
+	logRequests(t, "100000 files as data", counts, 1)
+	if counts.Metadata() >= 200 {
 		t.Errorf("%d metadata requests", counts.Metadata())
 	}
 	for i := 0; i < flat.Files; i += 997 {

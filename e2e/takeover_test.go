@@ -113,7 +113,8 @@ func checkKillsUnderReaders(t *testing.T, kills int) time.Duration {
 
 	var total int64
 	for r := range reads {
-		if total += reads[r].Load(); reads[r].Load() < 2 {
+		total += reads[r].Load()
+		if reads[r].Load() < 2 {
 			t.Errorf("reader %d read only %d files", r, reads[r].Load())
 		}
 	}

@@ -124,7 +124,8 @@ func TestVersionsResolveAlikeOnEveryNode(t *testing.T) {
 	early, late := harness.Start(t, harness.Options{Config: n.Config}), harness.Start(t, harness.Options{Config: n.Config})
 	for _, ref := range fixed {
 		n.wantFile(early.Stage(ref)+"/dir/file", "one")
-		if n.Stage(ref); n.Status(ref).Digest != early.Status(ref).Digest {
+		n.Stage(ref)
+		if n.Status(ref).Digest != early.Status(ref).Digest {
 			t.Errorf("%s has two digests", ref)
 		}
 	}
@@ -194,7 +195,8 @@ func TestVersionsAreComparedAndVerified(t *testing.T) {
 	n.OK("verify", "set@v1", "--source")
 	n.rewrite("sets/set/v1/rewritten", "cccc")
 	n.nas.Reset()
-	if n.OK("verify", "set@v1"); n.nas.Counts().BytesRead != 0 {
+	n.OK("verify", "set@v1")
+	if n.nas.Counts().BytesRead != 0 {
 		t.Error("verify read from the NAS without --source")
 	}
 	wantBad("rewritten", "verify", "set@v1", "--source")

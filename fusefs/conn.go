@@ -162,7 +162,9 @@ func (c *conn) read() {
 		if err != nil {
 			if !c.pausing.Load() && (errors.Is(err, unix.EINTR) || errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EAGAIN)) {
 				continue
-			} else if c.idle.Add(-1); !c.pausing.Load() {
+			}
+			c.idle.Add(-1)
+			if !c.pausing.Load() {
 				c.end.Do(func() { close(c.ended) })
 			}
 			return

@@ -39,7 +39,8 @@ func (fs *fileSystem) OpenDir(cancel <-chan struct{}, in *fuse.OpenIn, out *fuse
 		out.OpenFlags = fuse.FOPEN_CACHE_DIR | fuse.FOPEN_KEEP_CACHE
 	}
 	if !fs.sealed {
-		if out.Fh, _ = fs.server.handles.open(h.Unique, nodeID(f.gen, f.Serial), nil); out.Fh == 0 {
+		out.Fh, _ = fs.server.handles.open(h.Unique, nodeID(f.gen, f.Serial), nil)
+		if out.Fh == 0 {
 			return fuse.Status(unix.ENFILE)
 		}
 	}

@@ -52,10 +52,12 @@ func (fs *fileSystem) Open(cancel <-chan struct{}, in *fuse.OpenIn, out *fuse.Op
 			register = func() int32 { return fs.server.register(fd) }
 		}
 	}
-	if out.Fh, out.BackingID = fs.server.handles.open(h.Unique, h.NodeId, register); out.Fh == 0 {
+	out.Fh, out.BackingID = fs.server.handles.open(h.Unique, h.NodeId, register)
+	if out.Fh == 0 {
 		return fuse.Status(unix.ENFILE)
 	}
-	if out.OpenFlags = fuse.FOPEN_KEEP_CACHE | fuse.FOPEN_NOFLUSH; out.BackingID != 0 {
+	out.OpenFlags = fuse.FOPEN_KEEP_CACHE | fuse.FOPEN_NOFLUSH
+	if out.BackingID != 0 {
 		out.OpenFlags = fuse.FOPEN_PASSTHROUGH | fuse.FOPEN_NOFLUSH
 		f.Traffic().Passthrough.Add(1)
 	}

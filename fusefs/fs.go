@@ -194,7 +194,8 @@ func (fs *fileSystem) Lookup(cancel <-chan struct{}, h *fuse.InHeader, name stri
 	} else if err != nil {
 		return fs.status(err)
 	}
-	if status = fs.allow(cancel, h, &f, &n, Stat); status.Ok() {
+	status = fs.allow(cancel, h, &f, &n, Stat)
+	if status.Ok() {
 		fs.fillEntry(&f, &n, out)
 		fs.noteLookup(&f, h)
 	}

@@ -70,15 +70,18 @@ func newHandles(state *State, release func(backing int32)) *handles {
 
 func (h *handles) index(slot *handleSlot, change int) {
 	n, generation := h.nodes[slot.node], generationOf(slot.node)
-	if n.handles, n.backing = n.handles+change, slot.backing; n.handles == 0 {
+	n.handles, n.backing = n.handles+change, slot.backing
+	if n.handles == 0 {
 		delete(h.nodes, slot.node)
 	} else {
 		h.nodes[slot.node] = n
 	}
-	if h.generations[generation] += change; h.generations[generation] == 0 {
+	h.generations[generation] += change
+	if h.generations[generation] == 0 {
 		delete(h.generations, generation)
 	}
-	if h.count += change; slot.backing != 0 {
+	h.count += change
+	if slot.backing != 0 {
 		h.backed += change
 	}
 }
@@ -97,10 +100,10 @@ func (h *handles) open(request, node uint64, register func() int32) (handle uint
 	if !again {
 		if last := len(h.free) - 1; last >= 0 {
 			i, h.free = h.free[last], h.free[:last]
-		} else if i = h.state.handlesUsed.Load(); i == maxHandles {
+		} else if h.state.handlesUsed.Load() == maxHandles {
 			return 0, 0
 		} else {
-			h.state.handlesUsed.Add(1)
+			i = h.state.handlesUsed.Add(1) - 1
 		}
 		n, isOpen := h.nodes[node]
 		if !isOpen && register != nil {
@@ -130,7 +133,8 @@ func (h *handles) close(handle uint64) {
 	if slot.state.Load() != slotOpen || slot.age != uint32(handle>>32) {
 		return
 	}
-	if h.index(slot, -1); slot.backing != 0 && h.nodes[slot.node].handles == 0 {
+	h.index(slot, -1)
+	if slot.backing != 0 && h.nodes[slot.node].handles == 0 {
 		slot.state.Store(slotClosing)
 		h.release(slot.backing)
 	}

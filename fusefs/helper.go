@@ -128,7 +128,8 @@ func goUncounted() {
 	parent := os.Getppid()
 	runtime.LockOSThread()
 	_ = syscall.Setegid(helperGID) // or else its requests count
-	if _ = unix.Prctl(unix.PR_SET_PDEATHSIG, uintptr(unix.SIGKILL), 0, 0, 0); os.Getppid() != parent {
+	_ = unix.Prctl(unix.PR_SET_PDEATHSIG, uintptr(unix.SIGKILL), 0, 0, 0)
+	if os.Getppid() != parent {
 		os.Exit(int(unix.ESRCH))
 	}
 }
@@ -228,7 +229,8 @@ func forward(from *os.File) error {
 			for batch := []byte(nil); ; {
 				reading.Lock()
 				batch, err = readBatch(in, batch[:0])
-				if reading.Unlock(); err != nil || len(batch) == 0 {
+				reading.Unlock()
+				if err != nil || len(batch) == 0 {
 					return err
 				}
 				for rest := batch; len(rest) > 0; rest = rest[binary.NativeEndian.Uint32(rest):] {

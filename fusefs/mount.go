@@ -113,7 +113,8 @@ func mountByFusermount(path string, shared bool) (int, error) {
 		options += "," + sharedWords
 	}
 	err = fusermount(theirs, "-o", options, "--", path)
-	if _ = theirs.Close(); err != nil {
+	_ = theirs.Close()
+	if err != nil {
 		return -1, fault.Permission.Errorf("cannot mount %s: %w", text.Printable(path), err)
 	}
 	control := make([]byte, unix.CmsgSpace(4))
@@ -180,7 +181,9 @@ func RealPath(path string) (string, error) {
 		target, notLink := os.Readlink(path)
 		if notLink != nil {
 			break
-		} else if path = filepath.Clean(target); !filepath.IsAbs(target) {
+		}
+		path = filepath.Clean(target)
+		if !filepath.IsAbs(target) {
 			path = filepath.Join(dir, target)
 		}
 	}

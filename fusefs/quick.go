@@ -36,7 +36,8 @@ func (fs *fileSystem) answerAtOnce(in, out []byte) (size int) {
 	}
 	opened := (*fuse.OpenOut)(unsafe.Pointer(&out[outHeaderSize]))
 	*opened = fuse.OpenOut{}
-	switch status = fs.Open(nil, (*fuse.OpenIn)(request), opened); status {
+	status = fs.Open(nil, (*fuse.OpenIn)(request), opened)
+	switch status {
 	case fuse.OK:
 		return outHeaderSize + int(unsafe.Sizeof(*opened))
 	case errWouldWait:

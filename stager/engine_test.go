@@ -68,7 +68,8 @@ func TestEnginesAgree(t *testing.T) {
 			check(t, err)
 			j, got := &job{who: c.who, Range: source.Range{Source: src, Path: filepath.Join(dir, c.name), Buf: make([]byte, c.size, c.size+1)}, last: true, slot: slot}, ""
 			j.inspect = func(now *manifest.Attr, err error) bool {
-				if got = fault.Of(err).String(); errors.Is(err, source.ErrChanged) {
+				got = fault.Of(err).String()
+				if errors.Is(err, source.ErrChanged) {
 					got = "changed"
 				} else if err == nil && bytes.Equal(j.Buf, data) && now.Size == int64(len(data)) {
 					got = "read"
@@ -83,7 +84,8 @@ func TestEnginesAgree(t *testing.T) {
 				defer slot.Abort()
 				written := make([]byte, c.size)
 				fd, off, _ := slot.Target(j.Buf)
-				if _, _ = unix.Pread(fd, written, off); err != nil || got != c.want || got == "read" && !bytes.Equal(written, data) {
+				_, _ = unix.Pread(fd, written, off)
+				if err != nil || got != c.want || got == "read" && !bytes.Equal(written, data) {
 					t.Errorf("%s as %d: %s (%v), wrote %q; want %s", c.name, c.who.UID, got, err, written, c.want)
 				}
 			}
@@ -136,7 +138,8 @@ func TestFilter(t *testing.T) {
 			t.Errorf("%s: want %v", path, want)
 		}
 	}
-	if f, _ = NewFilter([]text.Raw{"data/train/**"}, nil); fmt.Sprint(f.enters("data"), f.enters("data/train/a"), f.enters("data/val")) != "true true false" {
+	f, _ = NewFilter([]text.Raw{"data/train/**"}, nil)
+	if fmt.Sprint(f.enters("data"), f.enters("data/train/a"), f.enters("data/val")) != "true true false" {
 		t.Error("the walk should enter only what can match")
 	}
 	if _, err := NewFilter([]text.Raw{"[a"}, nil); fault.Of(err) != fault.Usage {

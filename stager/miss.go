@@ -76,7 +76,8 @@ func (v *Version) revalidate(ctx context.Context, r source.Request, dir *cache.N
 		} else if err != nil || !changed {
 			return nil
 		}
-		if v.outdated(); dir.Listed {
+		v.outdated()
+		if dir.Listed {
 			return v.list(ctx, askerFor(r), dir, nil) // a peer's listing may be older than the change
 		}
 		return v.steadily(ctx, r, dir, func() error { return v.redescribe(ctx, r, dir, w) })

@@ -102,7 +102,8 @@ func (v *Version) answerListing(ctx context.Context, r source.Request, q *questi
 		if err != nil {
 			return nil, err
 		}
-		if answer = v.stager.pooling.Load().codec.appendPage(answer, items); len(answer) > pool.MaxAnswer {
+		answer = v.stager.pooling.Load().codec.appendPage(answer, items)
+		if len(answer) > pool.MaxAnswer {
 			return nil, errNoAnswer
 		}
 	}

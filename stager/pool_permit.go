@@ -151,7 +151,8 @@ func (v *Version) permitted(ctx context.Context, r source.Request, dir *place, n
 	case <-ctx.Done():
 		return granted
 	}
-	if granted, fresh = t.read(p); fresh {
+	granted, fresh = t.read(p)
+	if fresh {
 		return granted
 	}
 	switch allowed, answered := v.askPermit(ctx, r.Who, n, path); {

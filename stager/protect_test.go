@@ -103,7 +103,8 @@ func TestAProtectedRunFailsOnAReplacedDirectoryThatLacksFiles(t *testing.T) {
 		}
 		check(t, r.readPiece(v, "a/f", 10, 0))
 		v.Gen.Protect(false)
-		if check(t, r.run(v, Plan{})); names(t, v) != "a a/f" || v.Gen.Totals().Bytes != 0 {
+		check(t, r.run(v, Plan{}))
+		if names(t, v) != "a a/f" || v.Gen.Totals().Bytes != 0 {
 			t.Fatalf("after the lease it has %q", names(t, v))
 		}
 	}
@@ -123,7 +124,8 @@ func TestWhatIsNotLocalFollowsTheSourceUnderProtection(t *testing.T) {
 		t.Fatalf("the first open: %v", err)
 	}
 	check(t, r.readPiece(v, "grown", 20, 0))
-	if check(t, r.run(v, Plan{})); names(t, v) != "grown kept" {
+	check(t, r.run(v, Plan{}))
+	if names(t, v) != "grown kept" {
 		t.Fatalf("has %q", names(t, v))
 	}
 }
@@ -137,11 +139,13 @@ func TestWithheldChangesAreAppliedOnceProtectionEnds(t *testing.T) {
 	v.Gen.Protect(true)
 	check(t, os.Remove(r.path("f")))
 	// The root is first listed now, so it gets the source's attributes and keeps a name too many.
-	if check(t, r.run(v, Plan{ListOnly: true})); names(t, v) != "f g" {
+	check(t, r.run(v, Plan{ListOnly: true}))
+	if names(t, v) != "f g" {
 		t.Fatalf("has %q", names(t, v))
 	}
 	v.Gen.Protect(false)
-	if check(t, r.run(v, Plan{Listed: true})); names(t, v) != "g" {
+	check(t, r.run(v, Plan{Listed: true}))
+	if names(t, v) != "g" {
 		t.Fatalf("has %q", names(t, v))
 	}
 }
@@ -167,7 +171,8 @@ func TestProtectionDoesNotFixAStalePublicationInPlace(t *testing.T) {
 
 	v := r.version()
 	v.Gen.Protect(true)
-	if check(t, r.run(v, Plan{})); v.Counters.Ops[source.OpList].Load() != 0 {
+	check(t, r.run(v, Plan{}))
+	if v.Counters.Ops[source.OpList].Load() != 0 {
 		t.Fatalf("a current publication did not spare the walk: %q", v.Warnings())
 	}
 	unprobed := map[string]bool{}
@@ -180,7 +185,8 @@ func TestProtectionDoesNotFixAStalePublicationInPlace(t *testing.T) {
 	r.write(slices.Min(slices.Collect(maps.Keys(unprobed)))+"/new", 1)
 	v = r.version()
 	v.Gen.Protect(true)
-	if check(t, r.run(v, Plan{})); v.Gen.Totals().Files != 201 || v.Gen.Withheld() {
+	check(t, r.run(v, Plan{}))
+	if v.Gen.Totals().Files != 201 || v.Gen.Withheld() {
 		t.Fatalf("has %d of 201 files", v.Gen.Totals().Files)
 	}
 }

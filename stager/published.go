@@ -111,7 +111,8 @@ func (r *run) usePublication(ctx context.Context) bool {
 	r.pub.compared.Store(false)
 	for range 2 { // a miss may be about to decline a large one
 		_, _ = r.share(ctx, request, flightKey{piece: importing}, func(ctx context.Context, _ *flight) error {
-			if r.importPublication(ctx, request, manifest.MaxSize); ctx.Err() != nil {
+			r.importPublication(ctx, request, manifest.MaxSize)
+			if ctx.Err() != nil {
 				return ctx.Err()
 			}
 			r.pub.tried.Store(true)
@@ -266,7 +267,8 @@ func (v *Version) importManifest(ctx context.Context, r source.Request, p *publi
 		}
 		if e.Dir == 0 {
 			root, err := v.Gen.Node(cache.Root)
-			if im.dirs[e.Serial] = root; err == nil && !root.Same(&e.Attr) {
+			im.dirs[e.Serial] = root
+			if err == nil && !root.Same(&e.Attr) {
 				err = errStalePublication
 			}
 			return err
@@ -298,7 +300,8 @@ var errStalePublication = errors.New("it is stale: the source has changed since"
 // flush records the entries so far, and goes on to the directory next.
 func (im *importer) flush(ctx context.Context, r source.Request, next uint64) error {
 	v, entries, serial := im.v, im.entries, im.current
-	if im.current, im.entries = next, im.entries[:0]; len(entries) == 0 {
+	im.current, im.entries = next, im.entries[:0]
+	if len(entries) == 0 {
 		return nil
 	}
 	dir, ok := im.dirs[serial]

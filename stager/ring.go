@@ -146,7 +146,8 @@ func (r *ring) run(started chan<- error) {
 	}
 	defer r.ring.Close()
 	r.wake, err = unix.Eventfd(0, unix.EFD_CLOEXEC)
-	if started <- err; err != nil {
+	started <- err
+	if err != nil {
 		return
 	}
 	defer unix.Close(r.wake)
@@ -169,7 +170,8 @@ func (r *ring) run(started chan<- error) {
 		for _, j := range jobs {
 			r.start(j)
 		}
-		if clear(jobs); !listening {
+		clear(jobs)
+		if !listening {
 			listening = true
 			must(r.ring.Queue(uring.Read(stepWake, r.wake, count, 0)))
 		}
@@ -186,7 +188,8 @@ func (r *ring) run(started chan<- error) {
 		r.mu.Unlock()
 		reaped = 0
 		for c, ok := r.ring.Reap(); ok; c, ok = r.ring.Reap() {
-			if reaped++; c.Tag == stepWake {
+			reaped++
+			if c.Tag == stepWake {
 				listening = false
 			} else {
 				r.advance(int(c.Tag>>stepBits), int(c.Tag&(1<<stepBits-1)), c)
@@ -311,7 +314,8 @@ func (r *ring) conclude(number int, t *task) {
 
 func (r *ring) write(number int, t *task) {
 	fd, off, out := t.slot.Target(t.Buf)
-	if t.out = out; len(out) < directFrom {
+	t.out = out
+	if len(out) < directFrom {
 		// A copy into the page cache is over before a worker could be woken for it.
 		t.failed = t.slot.Write(out)
 		return
@@ -323,9 +327,11 @@ func (r *ring) advance(number, step int, c uring.Completion) {
 	t, err := r.tasks[number], c.Err()
 	again := errors.Is(err, unix.EINTR) || errors.Is(err, unix.EAGAIN)
 	r.inKernel--
-	switch t.pending--; step {
+	t.pending--
+	switch step {
 	case stepOpen:
-		if t.fd = int(c.Result); err == nil {
+		t.fd = int(c.Result)
+		if err == nil {
 			r.check(number, t)
 		} else {
 			t.inspect(nil, t.OpenError(err))
@@ -335,13 +341,18 @@ func (r *ring) advance(number, step int, c uring.Completion) {
 		r.engine.unfit.CompareAndSwap(false, errors.Is(err, unix.EAGAIN))
 		t.plainly = int(c.Result) != len(t.Buf)
 	case stepStat:
-		if t.plainly = t.plainly || err != nil; !t.plainly {
+		t.plainly = t.plainly || err != nil
+		if !t.plainly {
 			r.conclude(number, t)
 		}
 	case stepWrite:
-		if t.moved += max(int(c.Result), 0); again || err == nil && c.Result > 0 && t.moved < len(t.out) {
+		t.moved += max(int(c.Result), 0)
+		if again || err == nil && c.Result > 0 && t.moved < len(t.out) {
 			r.write(number, t)
-		} else if t.failed = t.slot.Written(err); t.failed == nil && t.moved < len(t.out) {
+			break
+		}
+		t.failed = t.slot.Written(err)
+		if t.failed == nil && t.moved < len(t.out) {
 			t.failed = io.ErrShortWrite
 		}
 	}

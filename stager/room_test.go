@@ -89,7 +89,8 @@ func TestAFullRunStillFollowsLinksAndTakesFromBases(t *testing.T) {
 		t.Fatal(err)
 	}
 	short, err := v.Shortfall(t.Context(), r.only("split"))
-	if check(t, err); short != (Shortfall{2, 6 * mib, 6 * mib, 6 * mib}) {
+	check(t, err)
+	if short != (Shortfall{2, 6 * mib, 6 * mib, 6 * mib}) {
 		t.Fatalf("own and a are missing, and b is shared; got %+v", short)
 	}
 	r.limit(64 * mib)
@@ -113,7 +114,8 @@ func TestRehearseFindsTheOneClosedFile(t *testing.T) {
 	v, user := r.version(), source.Identity{UID: 1001, GID: 1001}
 	check(t, r.run(v, Plan{ListOnly: true}))
 	opens := v.Counters.Ops[source.OpOpen].Load()
-	if check(t, v.Rehearse(t.Context(), user, r.only("open"))); v.Counters.Ops[source.OpOpen].Load() != opens+1 {
+	check(t, v.Rehearse(t.Context(), user, r.only("open")))
+	if v.Counters.Ops[source.OpOpen].Load() != opens+1 {
 		t.Fatal("twenty files of one class should cost one open")
 	}
 	if err := v.Rehearse(t.Context(), user, Filter{}); fault.Of(err) != fault.Permission {
@@ -134,7 +136,8 @@ func TestShedKeepsASplitWithItsLinksTargets(t *testing.T) {
 	freed, err := v.Shed(keep)
 	check(t, err)
 	short, err := v.Shortfall(t.Context(), keep[0])
-	if check(t, err); short.Files != 0 || v.Gen.Totals().LocalBytes != 3*mib || surplus > freed || surplus < mib*9/10 {
+	check(t, err)
+	if short.Files != 0 || v.Gen.Totals().LocalBytes != 3*mib || surplus > freed || surplus < mib*9/10 {
 		t.Fatalf("freed %d of a surplus of %d; lacks %+v, has %+v", freed, surplus, short, v.Gen.Totals())
 	}
 	check(t, errors.Join(r.readPiece(v, "pool/b", mib, 0), r.run(v, Plan{})))
@@ -203,7 +206,8 @@ func TestDiffersComparesOnlyWhatTheIndexHas(t *testing.T) {
 		c.change(r)
 		lists := v.Counters.Ops[source.OpList].Load()
 		got, err := v.Differs(t.Context(), source.Self(), source.Job)
-		if lists = v.Counters.Ops[source.OpList].Load() - lists; err != nil || got != c.want || lists > 1 {
+		lists = v.Counters.Ops[source.OpList].Load() - lists
+		if err != nil || got != c.want || lists > 1 {
 			t.Errorf("%s: %v after %d listings: %v", name, got, lists, err)
 		}
 	}

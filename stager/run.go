@@ -216,7 +216,8 @@ func (r *run) fail(err error) {
 	if errors.Is(err, context.Canceled) {
 		return
 	}
-	if f.count++; f.first == nil {
+	f.count++
+	if f.first == nil {
 		f.first = err
 	}
 	class := fault.Of(err)

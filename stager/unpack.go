@@ -184,7 +184,8 @@ func (u *unpacker) add(ctx context.Context, m *archive.Member, content io.Reader
 		}
 		maps.DeleteFunc(u.dirs, func(at string, _ *cache.Node) bool { return at == m.Path || strings.HasPrefix(at, m.Path+"/") })
 	}
-	if item.Leaves = m.Target != "" && !source.StaysInside(m.Target, strings.Count(m.Path, "/")); item.Leaves {
+	item.Leaves = m.Target != "" && !source.StaysInside(m.Target, strings.Count(m.Path, "/"))
+	if item.Leaves {
 		u.warnLink(above, &item)
 	}
 	switch {
@@ -273,12 +274,14 @@ func (u *unpacker) addSmall(ctx context.Context, dir *cache.Node, entry *member,
 		err = u.flush()
 	}
 	if err != nil {
-		if u.working.Wait(); entry.sink != nil {
+		u.working.Wait()
+		if entry.sink != nil {
 			entry.sink.abort()
 		}
 		return err
 	}
-	if u.count++; u.waiting[dir.Serial] == nil {
+	u.count++
+	if u.waiting[dir.Serial] == nil {
 		u.waiting[dir.Serial] = map[string]*member{}
 	}
 	u.waiting[dir.Serial][entry.Name] = entry

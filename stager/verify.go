@@ -88,7 +88,8 @@ func (c *verifier) pass(ctx context.Context) (Report, error) {
 	v, checks, sightings := c.Version, c.Checks, c.Gen.Sightings()
 	v.Gen.Reopen()
 	group, gctx := errgroup.WithContext(ctx)
-	if group.SetLimit(32); checks.Pace != nil {
+	group.SetLimit(32)
+	if checks.Pace != nil {
 		group.SetLimit(1)
 	}
 	err := v.Gen.Walk(func(path string, _ uint64, e *cache.Entry) error {
@@ -102,7 +103,8 @@ func (c *verifier) pass(ctx context.Context) (Report, error) {
 	}
 	if err == nil && checks.Source {
 		err = v.Survey(ctx, checks.Who, checks.Priority, func(path string, change Change) error {
-			if path = cmp.Or(path, "."); change != Touched && !slices.ContainsFunc(c.report.Problems, func(p Problem) bool { return p.Path == path }) {
+			path = cmp.Or(path, ".")
+			if change != Touched && !slices.ContainsFunc(c.report.Problems, func(p Problem) bool { return p.Path == path }) {
 				c.note(Problem{Path: path, What: string(change)})
 			}
 			return nil
@@ -143,7 +145,8 @@ func (c *verifier) repairArchive(ctx context.Context) (Report, error) {
 func (c *verifier) note(p Problem) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.report.Bad++; p.Repaired {
+	c.report.Bad++
+	if p.Repaired {
 		c.report.Repaired++
 	}
 	if len(c.report.Problems) < maxProblems {
@@ -157,7 +160,8 @@ func (c *verifier) checkFile(ctx context.Context, path string, n *cache.Node) er
 	r := source.Request{Who: c.Who, Priority: c.Priority}
 	// First, so that the pieces are checked in the file that will be on the disk.
 	if n.Large() && !c.Gen.SizeIsRight(n) {
-		if damage = fmt.Errorf("%w: its file is missing or has the wrong size", cache.ErrDamaged); !c.Repair || c.Gen.RestoreSize(n) != nil {
+		damage = fmt.Errorf("%w: its file is missing or has the wrong size", cache.ErrDamaged)
+		if !c.Repair || c.Gen.RestoreSize(n) != nil {
 			unhealed = damage
 		}
 	}
@@ -173,7 +177,8 @@ func (c *verifier) checkFile(ctx context.Context, path string, n *cache.Node) er
 		}
 		bytes += int64(w.length())
 		if err = c.checkPiece(&w); errors.Is(err, cache.ErrDamaged) {
-			if damage = err; c.Repair {
+			damage = err
+			if c.Repair {
 				if err = c.heal(ctx, r, &w); fault.Of(err) == fault.Unavailable {
 					return err
 				}
@@ -185,13 +190,15 @@ func (c *verifier) checkFile(ctx context.Context, path string, n *cache.Node) er
 			return err
 		}
 		if c.Source && differs == nil && !c.IsArchive() {
-			if differs = c.compare(ctx, r, &w); differs != nil && !moved(differs) {
+			differs = c.compare(ctx, r, &w)
+			if differs != nil && !moved(differs) {
 				return differs
 			}
 		}
 	}
 	c.mu.Lock()
-	if c.report.Files, c.report.Bytes = c.report.Files+1, c.report.Bytes+bytes; unhealed != nil {
+	c.report.Files, c.report.Bytes = c.report.Files+1, c.report.Bytes+bytes
+	if unhealed != nil {
 		c.unhealed++
 	}
 	c.mu.Unlock()

@@ -167,7 +167,8 @@ func (v *Version) settle(ctx context.Context, r source.Request, n *cache.Node) e
 	if err != nil || back {
 		return err
 	}
-	if v.outdated(); v.Gen.Summary() != nil || n.Serial == cache.Root {
+	v.outdated()
+	if v.Gen.Summary() != nil || n.Serial == cache.Root {
 		return changedError(w.Real)
 	}
 	parent, err := v.Gen.Node(n.Parent)

@@ -46,7 +46,8 @@ func patient(c *cli.Context, patience time.Duration) doctor.Node {
 		if err == nil {
 			err = cfg.Validate()
 		}
-		if n.ConfigErr, n.WantDaemon = err, true; err == nil {
+		n.ConfigErr, n.WantDaemon = err, true
+		if err == nil {
 			n.Config = &cfg
 		}
 	}

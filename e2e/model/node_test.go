@@ -57,7 +57,8 @@ func newNode(t *testing.T, nth uint64) *node {
 	seal := nth%3 != 2
 	if nth%5 == 1 || os.Getenv("STAGEFS_MODEL_IMAGES") != "" {
 		_, err := imagemount.Probe(n.dir)
-		if n.images = err == nil; !n.images {
+		n.images = err == nil
+		if !n.images {
 			t.Logf("going without images: %v", err)
 		}
 	}

@@ -91,7 +91,8 @@ func (h *history) probeLeaseNames() {
 	var path string
 	for _, a := range h.actors {
 		var leased bool
-		if path, leased = a.mustStage(request{versions: []*version{v}, lease: "one"}); !leased {
+		path, leased = a.mustStage(request{versions: []*version{v}, lease: "one"})
+		if !leased {
 			return
 		}
 	}

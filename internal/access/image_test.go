@@ -259,7 +259,8 @@ func TestImageAdmitsWhomTheSourceDoesInRandomHistories(t *testing.T) {
 				continue
 			}
 			got, want := passes && permits(&staged, who, fusefs.Search), mayOpen(who, v.path+"/.", unix.O_PATH)
-			if reads[got]++; got != want {
+			reads[got]++
+			if got != want {
 				t.Fatalf("seed %d, step %d: the image admits user %d: %v, but the source: %v", seed, step, who.UID, got, want)
 			}
 		}

@@ -163,7 +163,8 @@ func TestOthersErrorsPassThrough(t *testing.T) {
 			for failing := 1; ; failing++ {
 				reads := 0
 				err := Walk(t.Context(), readerAt(func(p []byte, offset int64) (int, error) {
-					if reads++; reads == failing {
+					reads++
+					if reads == failing {
 						return 0, cause
 					}
 					return bytes.NewReader(file).ReadAt(p, offset)

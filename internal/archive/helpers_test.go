@@ -82,7 +82,8 @@ func expectMembers(t *testing.T, file []byte, opt Options, want string) []entry 
 	check(t, err)
 	var got []string
 	for i, e := range all {
-		if got = append(got, e.String()); e.Ordinal != int64(i+1) {
+		got = append(got, e.String())
+		if e.Ordinal != int64(i+1) {
 			t.Errorf("member %d has ordinal %d", i+1, e.Ordinal)
 		}
 	}

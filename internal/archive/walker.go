@@ -54,7 +54,8 @@ func newWalker(ctx context.Context, size int64, opt Options, visit func(*Member,
 }
 
 func (w *walker) warn(format string, args ...any) {
-	switch w.warnings++; {
+	w.warnings++
+	switch {
 	case w.Warn == nil:
 	case w.warnings <= maxWarnings:
 		w.Warn(fmt.Sprintf(format, args...))
@@ -112,7 +113,8 @@ func badTarget(name string) error {
 }
 
 func (w *walker) emit(m *Member, content io.Reader) error {
-	if w.members++; w.MaxMembers > 0 && w.members > w.MaxMembers {
+	w.members++
+	if w.MaxMembers > 0 && w.members > w.MaxMembers {
 		return w.tooMany()
 	}
 	if m.Size > w.maxBytes-w.bytes {

@@ -101,7 +101,8 @@ func TestRealWriters(t *testing.T) {
 			check(t, err)
 			byPath := map[string]entry{}
 			for _, e := range all {
-				if byPath[e.Path] = e; e.LinkTo != "" {
+				byPath[e.Path] = e
+				if e.LinkTo != "" {
 					byPath[e.Path] = byPath[e.LinkTo]
 				}
 			}
@@ -117,7 +118,8 @@ func TestRealWriters(t *testing.T) {
 			} else if e.Target != long || e.Mode&unix.S_IFMT != unix.S_IFLNK {
 				t.Errorf("link: %+v", e.Member)
 			}
-			if delete(byPath, ""); byPath["void"].Mode&unix.S_IFMT != unix.S_IFDIR || len(byPath) != len(files)+5 {
+			delete(byPath, "")
+			if byPath["void"].Mode&unix.S_IFMT != unix.S_IFDIR || len(byPath) != len(files)+5 {
 				t.Errorf("wrong members: %v", all)
 			}
 			if direct := byPath["a/b/text"].Offset >= 0; !direct && (name == "gnu" || name == "bsdtar" || name == "zip stored") {

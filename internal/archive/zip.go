@@ -190,7 +190,8 @@ func (z *zipStream) member() (*Member, error) {
 			return nil, err
 		}
 	default:
-		if m.Size = e.size; e.method == methodStore {
+		m.Size = e.size
+		if e.method == methodStore {
 			m.Offset = z.in.pos
 		}
 	}

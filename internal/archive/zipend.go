@@ -75,7 +75,8 @@ func (l zipLayout) searchTail(length int64) (zipEnd, error) {
 	var refusal error
 	at := len(tail)
 	for range maxEndRecords {
-		if at = bytes.LastIndex(tail[:at], []byte(endMagic)); at < 0 {
+		at = bytes.LastIndex(tail[:at], []byte(endMagic))
+		if at < 0 {
 			break
 		}
 		rest := tail[at:]

@@ -89,7 +89,8 @@ func (c *Catalog) find(ctx context.Context, who source.Identity, t target) (g *g
 		}
 		return nil, "", nil
 	}
-	if g = c.holdLocal(t); g == nil {
+	g = c.holdLocal(t)
+	if g == nil {
 		return nil, "", nil
 	}
 	if err := g.guard.Admit(ctx, who); err != nil {

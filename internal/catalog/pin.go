@@ -166,7 +166,8 @@ func (c *Catalog) restorePins(ctx context.Context) {
 
 func (c *Catalog) pinnedGeneration(ctx context.Context, who source.Identity, name source.Name) (g *generation, err error) {
 	t := target{Name: name}
-	if g = c.local(t); g != nil {
+	g = c.local(t)
+	if g != nil {
 		return g, nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, askLimit)

@@ -97,7 +97,8 @@ func (t *task) join(ctx context.Context) (r *run, mine bool) {
 		return nil, false
 	}
 	othersTurn := g.turn != nil && g.turn != t.filling
-	if r = g.run; r == nil && !othersTurn {
+	r = g.run
+	if r == nil && !othersTurn {
 		r, mine = g.newRunLocked(t), true
 	}
 	if r != nil && t.job {

@@ -32,7 +32,8 @@ func TestHundredKills(t *testing.T) {
 		r.child("ready")
 		r.kill(pid)
 		var names string
-		if pid, names = r.child("ready"); names != "fuse.main" || !held() {
+		pid, names = r.child("ready")
+		if names != "fuse.main" || !held() {
 			t.Fatalf("inherited %q, held %v", names, held())
 		}
 	}
@@ -182,7 +183,8 @@ func TestStopWhileNoChildCanStart(t *testing.T) {
 	r.signal(syscall.SIGTERM)
 	r.expect("abandon")
 	r.expect("")
-	if <-r.ended; r.cmd.ProcessState.ExitCode() <= 0 {
+	<-r.ended
+	if r.cmd.ProcessState.ExitCode() <= 0 {
 		t.Errorf("ended with %v", r.cmd.ProcessState)
 	}
 }

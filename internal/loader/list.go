@@ -143,7 +143,8 @@ func (w *walk) record(dir pending, first bool, dirs, files []string, err error) 
 		w.frontier = append(w.frontier, pending{filepath.Join(dir.path, name), dir.depth + 1})
 	}
 	for _, name := range files {
-		if w.seen++; len(w.paths) < w.keep {
+		w.seen++
+		if len(w.paths) < w.keep {
 			w.paths = append(w.paths, filepath.Join(dir.path, name))
 		} else if i := w.random.Int64N(w.seen); i < int64(w.keep) {
 			w.paths[i] = filepath.Join(dir.path, name)

@@ -71,7 +71,8 @@ func (t *tally) add(start time.Time, err error) {
 	case err == nil:
 		t.latencies = append(t.latencies, took)
 	case !errors.Is(err, context.DeadlineExceeded) && !errors.Is(err, context.Canceled):
-		if t.errors++; t.err == nil {
+		t.errors++
+		if t.err == nil {
 			t.err = err
 		}
 	}

@@ -94,7 +94,8 @@ func TestDigestIgnoresTimesOwnersAndLayout(t *testing.T) {
 		t.Fatal("only the fingerprint should follow the times")
 	}
 	other[1] = file(2, "a", []byte("abd"))
-	if _, after = encode(t, other); after.Digest() == before.Digest() {
+	_, after = encode(t, other)
+	if after.Digest() == before.Digest() {
 		t.Fatal("the digest missed a changed byte")
 	}
 }

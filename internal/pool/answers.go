@@ -77,7 +77,8 @@ func (p *Pool) workOut(a *answer, local Local, q Question) {
 func (t *answers) join(key string, since time.Time) (a *answer, mine bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if a = t.byKey[key]; a != nil && (a.ended.IsZero() || !a.began.Before(since)) {
+	a = t.byKey[key]
+	if a != nil && (a.ended.IsZero() || !a.began.Before(since)) {
 		return a, false
 	}
 	if t.byKey == nil {

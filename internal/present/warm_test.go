@@ -45,7 +45,8 @@ func TestRequestsToWarmShareOnePass(t *testing.T) {
 			if passes != c.passes {
 				t.Errorf("%s: %d passes, want %d", name, passes, c.passes)
 			}
-			if _ = warms.do(t.Context(), false, warm); passes != c.passes+1 {
+			_ = warms.do(t.Context(), false, warm)
+			if passes != c.passes+1 {
 				t.Errorf("%s: a later request got no pass of its own", name)
 			}
 		})

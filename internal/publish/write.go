@@ -196,7 +196,8 @@ func (w *writer) place(n *cache.Node, entry *manifest.Entry, data bool) error {
 	}
 	for i := range entry.Pieces {
 		p := &entry.Pieces[i]
-		if *p = (manifest.Piece{Sum: p.Sum, CRCs: p.CRCs, Zero: p.Zero}); !data || p.Zero {
+		*p = (manifest.Piece{Sum: p.Sum, CRCs: p.CRCs, Zero: p.Zero})
+		if !data || p.Zero {
 			continue
 		}
 		if w.pack == nil || w.written >= packSize {

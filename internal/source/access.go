@@ -138,7 +138,8 @@ func modeSaysAll(acl []byte, a *manifest.Attr) bool {
 			return false
 		}
 		cases, special := applies[string(bytes.TrimRight(rest[16:16+padded], "\x00"))]
-		if rest = rest[16+padded:]; flags&inheritOnly != 0 || kind > deny {
+		rest = rest[16+padded:]
+		if flags&inheritOnly != 0 || kind > deny {
 			continue
 		}
 		if !special {

@@ -191,10 +191,12 @@ func TestDepthFallsOnFailuresAndAfterIdling(t *testing.T) {
 	for range MaxDepth {
 		d.record(answer{kind: smallRead, at: now, failed: true})
 	}
-	if d.begin(now.Add(idleRestart), 0); d.limit() != MaxDepth/2 {
+	d.begin(now.Add(idleRestart), 0)
+	if d.limit() != MaxDepth/2 {
 		t.Errorf("a depth of %d after a round of failures", d.limit())
 	}
-	if d.begin(now.Add(3*idleRestart), 0); d.limit() != minDepth {
+	d.begin(now.Add(3*idleRestart), 0)
+	if d.limit() != minDepth {
 		t.Errorf("a depth of %d after idling", d.limit())
 	}
 }

@@ -65,7 +65,8 @@ func (r *resolver) resolve(from, path string) (string, error) {
 	}
 	for hops := 0; len(pending) > 0; {
 		name := pending[0]
-		if pending = pending[1:]; name == "" || name == "." {
+		pending = pending[1:]
+		if name == "" || name == "." {
 			continue
 		}
 		r.searched = append(r.searched, at)
@@ -86,7 +87,8 @@ func (r *resolver) resolve(from, path string) (string, error) {
 			at = next
 			continue
 		}
-		if hops++; hops > maxHops {
+		hops++
+		if hops > maxHops {
 			err = unix.ELOOP
 		}
 		if err != nil {
@@ -111,7 +113,8 @@ func StaysInside(target string, depth int) bool {
 		switch name {
 		case "", ".":
 		case "..":
-			if depth--; depth < 0 || descended {
+			depth--
+			if depth < 0 || descended {
 				return false
 			}
 		default:
@@ -124,7 +127,8 @@ func StaysInside(target string, depth int) bool {
 // viaLink reports whether a directory on the way to a target that StaysInside may be a link, which could leave after all.
 func (t *Tree) viaLink(at, target string) bool {
 	for name := range strings.SplitSeq(filepath.Dir(filepath.Clean(target)), "/") {
-		if at = filepath.Join(at, name); name == "." || name == ".." {
+		at = filepath.Join(at, name)
+		if name == "." || name == ".." {
 			continue
 		}
 		link, err := t.remembered(&t.isLink, at, func() (bool, error) {
@@ -179,7 +183,8 @@ func (t *Tree) follow(dir Where, link manifest.Attr, uncached bool) (manifest.At
 		return link, nil
 	}
 	kept := link
-	if kept.Leaves = true; err != nil {
+	kept.Leaves = true
+	if err != nil {
 		// That a target under a source cannot be reached may say more of this user, or of this moment, than of the link.
 		src := t.Source.set.covering(r.stuck)
 		if src == nil {
@@ -209,7 +214,8 @@ func (t *Tree) follow(dir Where, link manifest.Attr, uncached bool) (manifest.At
 	if err != nil || !a.IsDir() && !a.IsFile() {
 		return kept, unlessAbsent(err)
 	}
-	if a.Via = target; a.IsFile() {
+	a.Via = target
+	if a.IsFile() {
 		a.Nlink = 1
 	}
 	return a, t.guard(&a, r.searched)
@@ -244,7 +250,8 @@ func (t *Tree) admitsAll(dir string) (bool, error) {
 	}
 	return t.remembered(&t.reachable, dir, func() (open bool, err error) {
 		a, err := t.Restat(dir)
-		if open = a.Mode&0o111 == 0o111 && a.ACL == "" && a.Class == 0; err == nil && !open {
+		open = a.Mode&0o111 == 0o111 && a.ACL == "" && a.Class == 0
+		if err == nil && !open {
 			var root manifest.Attr
 			root, err = t.Restat(t.Real)
 			open = a.SameAccess(&root)

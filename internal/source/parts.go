@@ -61,7 +61,8 @@ func (s *Source) partsBeside(path string) ([]Part, error) {
 	name, isPart := archive.ParsePart(path)
 	if !isPart {
 		var isZip bool
-		if name, isZip = archive.FirstZipPart(path); !isZip {
+		name, isZip = archive.FirstZipPart(path)
+		if !isZip {
 			return nil, nil
 		}
 	}

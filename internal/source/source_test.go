@@ -15,7 +15,8 @@ func TestNaturalOrder(t *testing.T) {
 	want := []string{"2024-01-09", "2024-01-10", "v1", "v1.2", "v1.10", "v02", "v2", "v9", "v10", "v10a", "v99999999999999999999999"}
 	got := slices.Clone(want)
 	slices.Reverse(got)
-	if slices.SortFunc(got, CompareVersions); !slices.Equal(got, want) {
+	slices.SortFunc(got, CompareVersions)
+	if !slices.Equal(got, want) {
 		t.Fatalf("got %v", got)
 	}
 }

@@ -136,7 +136,8 @@ func (t *Tree) timedStatx(dirfd int, name string, flags int) (unix.Statx_t, erro
 }
 
 func (t *Tree) complete(st *unix.Statx_t, dirfd int, name, path string) (a manifest.Attr, err error) {
-	switch a = t.withoutSiblings(path, AttrOf(st)); {
+	a = t.withoutSiblings(path, AttrOf(st))
+	switch {
 	case a.Size > manifest.MaxSize:
 		err = fmt.Errorf("%s is larger than 64 TiB, the limit for one file", text.Printable(path))
 	case a.Type() == unix.S_IFLNK:
@@ -198,7 +199,8 @@ func (t *Tree) OpenDir(w Where, want *manifest.Attr, purpose Purpose) (*Dir, err
 		err = fmt.Errorf("%s %w", text.Printable(w.Real), ErrChanged)
 	case list && !now.Same(want):
 		d.Attr, err = t.complete(&st, fd, ".", w.Real)
-		if d.Attr.Via, d.Attr.Hidden = want.Via, want.Hidden; want.Hidden {
+		d.Attr.Via, d.Attr.Hidden = want.Via, want.Hidden
+		if want.Hidden {
 			d.Attr.Class = want.Class
 		}
 	}

@@ -80,7 +80,8 @@ func (y *yielder) paused() bool {
 		}
 		return true
 	}
-	if y.began, y.pausedAt = now, (time.Time{}); wasPaused && !busy {
+	y.began, y.pausedAt = now, (time.Time{})
+	if wasPaused && !busy {
 		y.next = now.at.Add(vainPause)
 	}
 	return false

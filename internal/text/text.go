@@ -61,7 +61,8 @@ func (r *Raw) UnmarshalJSON(data []byte) error {
 		if body[i] != '\\' {
 			continue
 		}
-		if i++; body[i] != 'u' {
+		i++
+		if body[i] != 'u' {
 			continue
 		}
 		c, err := strconv.ParseUint(string(body[i+1:i+5]), 16, 16)

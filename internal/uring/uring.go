@@ -87,7 +87,8 @@ func New(entries, workers uint32) (*Ring, error) {
 	// measured worse: with it, each link of a chain goes to another worker.
 	for _, flags := range []uint32{setupCoopTaskrun, 0} {
 		p = params{flags: flags}
-		if fd, _, errno = unix.Syscall(unix.SYS_IO_URING_SETUP, uintptr(entries), uintptr(unsafe.Pointer(&p)), 0); errno != unix.EINVAL {
+		fd, _, errno = unix.Syscall(unix.SYS_IO_URING_SETUP, uintptr(entries), uintptr(unsafe.Pointer(&p)), 0)
+		if errno != unix.EINVAL {
 			break
 		}
 	}

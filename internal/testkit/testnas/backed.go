@@ -123,7 +123,8 @@ func (b *backed) forget(id, lookups uint64) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if n := b.nodes[id]; n != nil && id != fuse.FUSE_ROOT_ID {
-		if n.lookups -= lookups; n.lookups == 0 {
+		n.lookups -= lookups
+		if n.lookups == 0 {
 			delete(b.nodes, id)
 			delete(b.ids, n.identity)
 		}

@@ -123,7 +123,8 @@ func (l *link) strike(op Op, path func() string) Fault {
 	if !active || !under(path(), f.Prefix) || len(f.Ops) > 0 && !slices.Contains(f.Ops, op) {
 		return Fault{}
 	}
-	if l.matched++; f.Nth != 0 && l.matched != f.Nth {
+	l.matched++
+	if f.Nth != 0 && l.matched != f.Nth {
 		return Fault{}
 	}
 	l.counts.Faulted++
