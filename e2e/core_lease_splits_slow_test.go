@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"encoding/json"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -10,10 +11,12 @@ import (
 	"testing"
 
 	"stagefs/internal/api"
+	"stagefs/internal/lease"
 	"stagefs/internal/testkit/harness"
 	"stagefs/internal/testkit/testenv"
 	"stagefs/internal/testkit/testpool"
 	"stagefs/internal/testkit/testtree"
+	"stagefs/internal/text"
 )
 
 // manySplits is more than status remembers.
@@ -49,8 +52,8 @@ func TestSlowFailedSpreadLeavesALeasedShareComplete(t *testing.T) {
 	pool := testpool.Start(t, testpool.Options{Nodes: 2})
 	data := testtree.Flat{Files: 16, Size: 100, PerDir: 8, Seed: 1}
 	succeed(t, data.Write(pool.Source("set")))
-	spread := func(lease string) harness.Result {
-		return pool.Nodes[1].RunAs(testpool.User(), "stage", "set@v1", "--spread", "node[1-2]", "--lease", lease)
+	spread := func(name string) harness.Result {
+		return pool.Nodes[1].RunAs(testpool.User(), "stage", "set@v1", "--spread", "node[1-2]", "--lease", name)
 	}
 	spread("train").Want(t, 0)
 	succeed(t, os.Chmod(filepath.Join(pool.Source("set"), filepath.Dir(data.Path(0))), 0o700))
@@ -84,6 +87,48 @@ func TestSlowLeaseWithManySplitsHoldsNoRoomForARefusedOne(t *testing.T) {
 	}
 	n.Run("stage", "data@v1", "--include", "shard*", "--lease", "job").Want(t, 4)
 	n.Stage("other@v1")
+}
+
+func TestSlowSplitsBeyondTheLimitCountAsTheWholeVersion(t *testing.T) {
+	t.Parallel()
+	n := startCrampedNode(t, "")
+	shards := n.writeShards(8, 20)
+	n.fillShare(70, "other")
+	n.Stage("data@v1", "--include", "shard0", "--lease", "job")
+	n.Stop()
+	n.fillOnlyLeaseWithSplits()
+	n.Start()
+
+	path := n.Stage("data@v1", "--include", "shard1", "--lease", "job")
+	n.Run("stage", "other@v1").Want(t, 4, "data@v1")
+	n.nas.Reset()
+	n.wantFile(path+"/shard1", shards[1])
+	wantBytesRead(t, n.nas, 0)
+
+	n.Run("stage", "data@v1", "--include", "shard*", "--lease", "job").Want(t, 4, "capacity")
+	n.Stage("other@v1")
+	n.nas.Reset()
+	n.wantFile(path+"/shard0", shards[0])
+	wantBytesRead(t, n.nas, 0)
+}
+
+// fillOnlyLeaseWithSplits stands in for a thousand requests. The daemon must be stopped.
+func (n *node) fillOnlyLeaseWithSplits() {
+	n.t.Helper()
+	files, err := filepath.Glob(filepath.Join(n.CacheDir, "notes", "lease*"))
+	if err != nil || len(files) != 1 {
+		n.t.Fatalf("the leases are %q (%v)", files, err)
+	}
+	var stored lease.Lease
+	data, err := os.ReadFile(files[0])
+	n.must(err, json.Unmarshal(data, &stored))
+	for hold := &stored.Holds[0]; len(hold.Scopes) < lease.MaxSplits; {
+		split := hold.Scopes[0]
+		split.Exclude = []text.Raw{text.Raw(fmt.Sprint(len(hold.Scopes)))}
+		hold.Scopes = append(hold.Scopes, split)
+	}
+	data, err = json.Marshal(&stored)
+	n.must(err, os.WriteFile(files[0], data, 0o600))
 }
 
 func TestSlowNothingIsEvictedForAChangedFileAmongManyShedOnes(t *testing.T) {

@@ -134,7 +134,8 @@ func (c *Catalog) checkCommitLocked(l *leasing, list []commitment) error {
 	return c.leases.CanTake(l.key())
 }
 
-// newHoldLocked returns what a lease takes for some files of g, or a LimitError if it has too many splits of g.
+// newHoldLocked returns what a lease takes for some files of g. With too many
+// splits of g that is the whole version, or a LimitError for a share, which nothing can stand for.
 func (g *generation) newHoldLocked(key lease.Key, files lease.Scope) (lease.Hold, error) {
 	hold := lease.Hold{
 		Dataset: text.Raw(g.name.Dataset), Version: text.Raw(g.name.Version),
@@ -142,13 +143,31 @@ func (g *generation) newHoldLocked(key lease.Key, files lease.Scope) (lease.Hold
 	}
 	switch {
 	case g.c.leases.HasPlaceFor(key, hold):
-	case g.frozen() && files.Share.IsZero(): // a lease keeps all of a ready version
-		hold.Scopes = []lease.Scope{{}}
+	case files.Share.IsZero():
+		hold.Scopes = []lease.Scope{{Partial: files.Partial}}
 	default:
 		return hold, limitErrorf("the lease %s has %d splits of %s, the limit; use another --lease, or stage all of the version",
 			text.Printable(key.ID), lease.MaxSplits, g)
 	}
 	return hold, nil
+}
+
+// refuseBeyondSplitLimit is for a request that has ended. If a split did not fit that its lease took as the whole version, that is refused.
+func (q *request) refuseBeyondSplitLimit(err error) {
+	if !is[*RoomError](err) {
+		return
+	}
+	q.mu.Lock()
+	items := q.items
+	q.mu.Unlock()
+	for _, it := range items {
+		files := q.leasedScope(it)
+		it.gen.editLeases(func(key lease.Key) bool {
+			hold, _ := it.gen.newHoldLocked(key, files) // a share's scope comes back as it is
+			tookWhole := key == q.wish.lease && !hold.Scopes[0].SameFiles(files)
+			return tookWhole && q.c.leases.SetRefused(key, hold.Name(), lease.Scope{}, true)
+		})
+	}
 }
 
 func (c *Catalog) applyLocked(l *leasing, list []commitment) (retired []*generation) {
