@@ -3,7 +3,9 @@
 package e2e
 
 import (
+	"fmt"
 	"io/fs"
+	"os"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -13,6 +15,7 @@ import (
 	"stagefs/internal/testkit/harness"
 	"stagefs/internal/testkit/testenv"
 	"stagefs/internal/testkit/testnas"
+	"stagefs/internal/text"
 )
 
 func TestSlowLeaseLimitOutlivesItsRequest(t *testing.T) {
@@ -157,4 +160,87 @@ func TestSlowListingOfALeasedVersionFailsNoOtherRequest(t *testing.T) {
 	n.must(filepath.WalkDir(filepath.Dir(split), func(_ string, _ fs.DirEntry, err error) error { return err }))
 	release()
 	result().Want(t, 0)
+}
+
+func TestSlowResumedPrologChecksItsFingerprint(t *testing.T) {
+	for name, changes := range map[string]bool{"changed": true, "as resolved": false} {
+		t.Run(name, func(t *testing.T) {
+			n, residents := startWithSlowVersion(t, "", 50)
+			n.nas.ClearFault()
+			n.Stage("slow@v1")
+			fingerprint := n.Status("slow@v1").Fingerprint
+			n.OK("evict", "slow@v1")
+			n.OK(append([]string{"stage"}, residents...)...)
+			if changes {
+				n.write("sets/slow/v1/last/added", "since it was resolved")
+			}
+			n.nas.SetFault(testnas.Fault{Hang: true, Ops: []testnas.Op{testnas.Readdir}, Prefix: "sets/slow/v1/last"})
+			harness.Run(t, n.prologOf(1, labOwner, "slow@v1@fp-"+fingerprint)).Want(t, 0)
+			harness.Eventually(t, "the order", func() bool { return len(n.ordersOnRecord()) > 0 })
+			n.Replace(syscall.SIGKILL)
+			n.nas.ClearFault()
+			n.awaitNothingToResume()
+			if changes {
+				n.wantStates(api.Ready, residents...)
+			} else {
+				n.WaitState("slow@v1", api.Ready)
+			}
+		})
+	}
+}
+
+func TestSlowInterruptedOrderOutlastsAnothersFailure(t *testing.T) {
+	for name, c := range map[string]struct {
+		user  harness.User
+		flags []string
+	}{
+		"not permitted": {labStranger, nil},
+		"other content": {labOwner, []string{"--expect", strings.Repeat("0", 64)}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			n, _ := startWithSlowVersion(t, "miss_timeout = \"1s\"\n", 50)
+			n.write("sets/slow/v1/last/private", "the owner's")
+			private := n.nas.BackingPath("sets/slow/v1/last/private")
+			n.must(os.Chown(private, int(labOwner.UID), int(labOwner.GID)), os.Chmod(private, 0o600))
+			n.nas.SetFault(testnas.Fault{Errno: syscall.EIO, Ops: []testnas.Op{testnas.Readdir}, Prefix: "sets/slow/v1/last"})
+			n.stageAs(labOwner, "slow@v1", "--no-wait")
+			awaitLogLine(t, n.Daemon, "a version is not ready", 2)
+			n.nas.ClearFault()
+			n.RunAs(c.user, append([]string{"stage", "slow@v1"}, c.flags...)...) // how it fails depends on whether the order was resumed first
+			n.WaitState("slow@v1", api.Ready)
+		})
+	}
+}
+
+func TestSlowRestartResumesTheOldestOfManySplits(t *testing.T) {
+	t.Parallel()
+	n := startNode(t, "hot_files = 0\n")
+	const splits = 70
+	for i := range splits {
+		n.write(fmt.Sprintf("sets/array/v1/%d/file", i), "small")
+	}
+	n.must(smallFiles.Write(n.source("array", "1")))
+	_, release := n.holdReads(func(string, int64) bool { return true })
+	for i := range splits {
+		n.must(n.tryStage(t.Context(), "array", api.StageRequest{Include: []text.Raw{text.Raw(fmt.Sprint(i))}, NoWait: true}))
+	}
+	n.Replace(syscall.SIGKILL)
+	release()
+	harness.Eventually(t, "the first split that waited", func() bool { return n.Status("array@v1").LocalBytes >= smallFiles.Bytes() })
+}
+
+func TestSlowPublicationOverAColleagues(t *testing.T) {
+	n, residents := startWithSlowVersion(t, "", 50)
+	n.nas.ClearFault()
+	to := testnas.New(t, testnas.Options{Client: testnas.Uncached, Writable: true})
+	for dir, mode := range map[string]uint32{"sticky": 0o1777, "open": 0o777} {
+		manifest := to.BackingPath(dir, "slow/v1/manifest")
+		n.must(os.MkdirAll(filepath.Dir(manifest), 0o755), os.WriteFile(manifest, nil, 0o644), syscall.Chmod(to.BackingPath(dir, "slow"), mode))
+	}
+	n.RunAs(labOwner, "publish", "slow@v1", "--to", to.Path("sticky")).Want(t, 6, "cannot publish")
+	n.wantStates(api.Ready, residents...)
+
+	n.must(os.Chown(to.BackingPath("sticky/slow/v1"), int(labOwner.UID), int(labOwner.GID)))
+	n.RunAs(labOwner, "publish", "slow@v1", "--to", to.Path("sticky")).Want(t, 0)
+	n.RunAs(labOwner, "publish", "slow@v1", "--to", to.Path("open")).Want(t, 0) // although the old one cannot be removed
 }

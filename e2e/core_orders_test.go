@@ -30,12 +30,14 @@ func (n *node) awaitNothingToResume() {
 	harness.Eventually(n.t, "all orders to end", func() bool { return len(n.ordersOnRecord()) == 0 })
 }
 
-func (n *node) ordersOnRecord() (datasets []string) {
-	n.t.Helper()
-	paths, err := filepath.Glob(filepath.Join(n.CacheDir, "gen/*/record.json"))
-	n.must(err)
+func (n *node) ordersOnRecord() []string { return ordersIn(n.t, n.CacheDir) }
+
+func ordersIn(t testing.TB, cacheDir string) (datasets []string) {
+	t.Helper()
+	paths, err := filepath.Glob(filepath.Join(cacheDir, "gen/*/record.json"))
+	succeed(t, err)
 	if len(paths) == 0 {
-		n.t.Fatal("found no record")
+		t.Fatal("found no record")
 	}
 	for _, path := range paths {
 		data, err := os.ReadFile(path)
@@ -47,7 +49,7 @@ func (n *node) ordersOnRecord() (datasets []string) {
 			Wanted  bool
 			Queued  []json.RawMessage
 		}
-		n.must(err, json.Unmarshal(data, &record))
+		succeed(t, err, json.Unmarshal(data, &record))
 		if record.Wanted || len(record.Queued) > 0 {
 			datasets = append(datasets, record.Dataset)
 		}

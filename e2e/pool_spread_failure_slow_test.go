@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -153,6 +154,23 @@ func TestSlowSpreadEvictsOnceAllAgree(t *testing.T) {
 	p.stallLast()
 	p.Nodes[2].NAS.SetBandwidth(0)
 	p.wantSpread()
+}
+
+func TestSlowSpreadThatIsGivenBackIsNotResumed(t *testing.T) {
+	t.Parallel()
+	p := startCrowdedPool(t)
+	first := p.Nodes[0]
+	first.NAS.BeforeRead(func(string, int64) {
+		if strings.Contains(first.Log(), "to make room for") {
+			<-t.Context().Done()
+		}
+	})
+	hasOrder := func() bool { return len(ordersIn(t, first.CacheDir)) > 0 }
+	p.spread("--no-wait").Want(t, 0)
+	harness.Eventually(t, "the agreement", hasOrder)
+	first.RunAs(testpool.User(), "release", "train").Want(t, 0)
+	awaitLogLine(t, p.Nodes[1].Daemon, "cannot spread a version", 1)
+	harness.Eventually(t, "the order to be withdrawn", func() bool { return !hasOrder() })
 }
 
 func TestSlowSpreadRefusesWhatPeersMayNotServe(t *testing.T) {

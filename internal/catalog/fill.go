@@ -245,12 +245,12 @@ func (c *Catalog) giveUp(short []*task, err error) error {
 		switch {
 		case t.looking && !t.run.looking: // the run's own tasks conclude it
 		case t.looking:
-			t.run.conclude(nil, true)
+			t.run.conclude(&t.order, nil, true)
 		case is[*calledOffError](err) || errors.Is(err, lifecycle.ErrOvertaken): // that has ended the order of the one version that it is about
 		case noRoom || fault.Of(err) == fault.Permission:
-			t.run.conclude(err, true)
+			t.run.conclude(&t.order, err, true)
 		default: // the request's own fault, which says nothing about the version
-			t.run.conclude(context.Canceled, true)
+			t.run.conclude(&t.order, context.Canceled, true)
 		}
 		if noRoom {
 			c.layout.filled(t.g)

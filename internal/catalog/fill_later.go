@@ -39,7 +39,7 @@ func (c *Catalog) fillTogether(orders ...laterOrder) {
 		tasks = append(tasks, &task{order: o.order, g: g, unattended: true, beforeEvicting: func() error {
 			ch.releaseSpentBase()
 			c.measureLeases()
-			return g.checkSwitch(o.who, lease.Key{})
+			return cmp.Or(g.checkSwitch(o.who, lease.Key{}), g.checkAskers(&o.order))
 		}})
 	}
 	end := func() {
@@ -92,6 +92,12 @@ func (t *task) finishUnattended(ctx context.Context, err error) {
 	g, c := t.g, t.g.c
 	if unavailable(err) && errors.Is(t.err, cache.ErrNoRoom) {
 		g.noteFailure(err, t.who, false) // no run of its own has met the outage, and the next sweep would walk it again
+	}
+	noVerdict := ctx.Err() != nil || interrupted(err) || is[*calledOffError](err) || errors.Is(err, lifecycle.ErrOvertaken)
+	if t.resumed && !noVerdict { // another who shared its run may have queued it again
+		c.mu.Lock()
+		g.unqueueOrderLocked(&t.order)
+		c.mu.Unlock()
 	}
 	g.retireIfReplaced(t.err)
 	if g.state() != lifecycle.Candidate {

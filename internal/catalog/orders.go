@@ -26,6 +26,8 @@ const (
 type asker struct {
 	Request string `json:"request"`
 	Partial bool   `json:"partial,omitempty"`
+	// Fingerprint is the listing that it insists on, if any.
+	Fingerprint string `json:"fingerprint,omitempty"`
 }
 
 // identify returns a name for what the request asks, which is the same when its client repeats it after a restart.
@@ -57,6 +59,8 @@ func (g *generation) recordLocked(o *order, first bool) bool {
 	continuesOrder := rec.scope().SameFiles(files) && (!first || wanted && o.job)
 	if rec.Wanted && !continuesOrder {
 		g.displaceLocked()
+	} else if rec.Wanted && first {
+		g.displaceInterruptedLocked(o)
 	}
 	if !rec.Wanted {
 		rec.Askers = nil
@@ -120,13 +124,31 @@ func (c *Catalog) orderedWith(g *generation, rec *record) []*generation {
 	if !rec.Wanted || len(rec.Askers) == 0 {
 		return nil
 	}
-	isForeign := func(a asker) bool { return !slices.Contains(rec.Askers, a) }
+	own := order{askers: rec.Askers}
+	isForeign := func(a asker) bool { return !own.askedBy(a.Request) }
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return slices.DeleteFunc(c.generations(), func(other *generation) bool {
 		waits := other != g && other.rec.Wanted && other.fillsLater == 0 && c.table.State(other.id) != lifecycle.Dormant
 		return !waits || len(other.rec.Askers) != len(rec.Askers) || slices.ContainsFunc(other.rec.Askers, isForeign)
 	})
+}
+
+// checkAskers returns a MismatchError if each request behind an order would refuse what has been listed.
+func (g *generation) checkAskers(o *order) (refusal error) {
+	if !g.fetcher.Listed() {
+		return nil
+	}
+	for _, a := range o.askers {
+		refusal = g.checkContent(a.Fingerprint, "")
+		if refusal == nil {
+			return nil
+		}
+	}
+	if refusal != nil {
+		g.noteFailure(refusal, o.who, false) // a job that has its path already finds it in status
+	}
+	return refusal
 }
 
 // supersededLocked reports whether a task resumes an order that is no longer left to the sweeps.
@@ -207,6 +229,19 @@ func (c *Catalog) abandonOrders(tasks []*task) {
 	c.mu.Unlock()
 	for _, t := range tasks {
 		t.g.flush()
+	}
+}
+
+// withdrawOrders is for a request that has ended without a verdict, and is now known to have failed.
+func (c *Catalog) withdrawOrders(request string) {
+	var withdrawn []*generation
+	c.mu.Lock()
+	if c.asking[request] == 0 {
+		withdrawn = c.withdrawLocked(request)
+	}
+	c.mu.Unlock()
+	for _, g := range withdrawn {
+		g.flush()
 	}
 }
 

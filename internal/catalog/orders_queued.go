@@ -1,6 +1,8 @@
 package catalog
 
 import (
+	"context"
+	"errors"
 	"slices"
 
 	"stagefs/internal/lease"
@@ -9,10 +11,10 @@ import (
 )
 
 // A generation has one run at a time, and its record has that run's order. This file records
-// the requests for other files that wait for their turn, so that a restart resumes those too.
+// the other requests that wait for their turn, so that a restart resumes those too.
 
 // maxQueuedOrders is how many of them a generation remembers.
-const maxQueuedOrders = maxSplits
+const maxQueuedOrders = lease.MaxSplits
 
 // queuedOrder is what one request wants. Copies of a record are read without a lock, so each change makes a new slice of them.
 type queuedOrder struct {
@@ -47,6 +49,25 @@ func (g *generation) displaceLocked() {
 		g.appendQueuedLocked(queuedOrder{asker: a, StagedBy: rec.StagedBy, Why: rec.Why, Scope: rec.scope()})
 	}
 	rec.Wanted = false
+}
+
+// displaceInterruptedLocked queues the interrupted requests on record that are not behind o.
+// They then keep their own user, and outlast o's failure.
+func (g *generation) displaceInterruptedLocked(o *order) {
+	rec := &g.rec
+	var left []asker
+	for _, a := range rec.Askers {
+		if g.awaitsResumptionLocked(a, o) {
+			g.appendQueuedLocked(queuedOrder{asker: a, StagedBy: rec.StagedBy, Why: rec.Why, Scope: rec.scope()})
+		} else {
+			left = append(left, a)
+		}
+	}
+	rec.Askers = left
+}
+
+func (g *generation) awaitsResumptionLocked(a asker, beside *order) bool {
+	return g.c.asking[a.Request] == 0 && !beside.askedBy(a.Request)
 }
 
 func (g *generation) appendQueuedLocked(queued queuedOrder) {
@@ -90,13 +111,22 @@ func (g *generation) advanceQueueLocked() {
 }
 
 // endOrder takes the order of a run that has ended off the record. Another may have displaced it while it waited for room.
-func (g *generation) endOrder(o *order) {
+// Its failure ends an interrupted request for the same files only if that is the same user's, and would fail alike.
+func (g *generation) endOrder(o *order, failure error) {
 	files := scopeOf(o.filter, false)
+	calledOff := errors.Is(failure, context.Canceled)
 	g.c.mu.Lock()
 	defer g.c.mu.Unlock()
-	if g.frozen() || g.rec.scope().SameFiles(files) {
+	isOnRecord := g.rec.scope().SameFiles(files)
+	if isOnRecord && g.rec.Wanted && failure != nil {
+		g.displaceInterruptedLocked(o)
+	}
+	if isOnRecord || g.frozen() {
 		g.rec.Wanted = false
 	}
-	g.unqueueLocked(func(queued queuedOrder) bool { return !o.looking && queued.Scope.SameFiles(files) })
+	g.unqueueLocked(func(queued queuedOrder) bool {
+		endsAlike := failure == nil || !calledOff && queued.StagedBy.Equal(o.who)
+		return !o.looking && queued.Scope.SameFiles(files) && (endsAlike || !g.awaitsResumptionLocked(queued.asker, o))
+	})
 	g.unsaved.Store(true)
 }

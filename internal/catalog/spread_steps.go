@@ -106,7 +106,7 @@ func (c *Catalog) keepPart(ctx context.Context, call spreadCall) error {
 	return p.awaitGone(ctx)
 }
 
-// giveBackPart ends a spread that has failed. After a restart there is only its lease.
+// giveBackPart ends a spread that has failed. After a restart there are only its lease and its orders.
 func (c *Catalog) giveBackPart(ctx context.Context, call spreadCall) error {
 	if p := c.parts.get(call.id()); p != nil {
 		select {
@@ -116,6 +116,15 @@ func (c *Catalog) giveBackPart(ctx context.Context, call spreadCall) error {
 		return p.awaitGone(ctx)
 	}
 	c.giveBackLease(call, call.Reason)
+	share, err := c.shareOf(call)
+	if err != nil {
+		return err
+	}
+	q, err := c.newRequest(ctx, Caller{Identity: call.Who}, call.stageRequest(), share)
+	if err != nil {
+		return err
+	}
+	c.withdrawOrders(q.id)
 	return nil
 }
 

@@ -143,7 +143,8 @@ func (d *draft) install() error {
 	if err := d.parent.Rename(d.name, name); err != nil {
 		return errors.Join(err, d.parent.Rename(old, name))
 	}
-	return d.parent.Remove(old)
+	_ = d.parent.Remove(old) // a colleague's files may have to stay, and the new publication is in place
+	return nil
 }
 
 // checkName fails if the draft's name is no longer a directory's.
@@ -172,6 +173,23 @@ func (d *draft) checkReplaceable() error {
 		}
 	}
 	return err
+}
+
+// checkSticky fails if the place is another user's, in a directory that lets only owners rename.
+func (d *draft) checkSticky() error {
+	parent, err := d.parent.Stat()
+	if err != nil || parent.Mode&unix.S_ISVTX == 0 {
+		return err
+	}
+	own, err := d.dir.Stat() // its owner is the user as the NAS knows them
+	if err != nil {
+		return err
+	}
+	old, err := d.parent.StatEntry(filepath.Base(d.place))
+	if mayRename := own.Uid == 0 || own.Uid == parent.Uid || own.Uid == old.Uid; err != nil || mayRename {
+		return err
+	}
+	return &fs.PathError{Op: "replace", Path: d.place, Err: unix.EPERM}
 }
 
 // remove removes what has the draft's name: the draft, or the publication that it has replaced.

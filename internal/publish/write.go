@@ -2,6 +2,7 @@ package publish
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -110,7 +111,7 @@ func CheckPlace(who source.Identity, src *source.Source, dir string) error {
 		}
 		defer d.close()
 		defer d.remove()
-		if err := d.checkReplaceable(); !errors.Is(err, fs.ErrNotExist) {
+		if err := cmp.Or(d.checkReplaceable(), d.checkSticky()); !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
 		return nil

@@ -92,6 +92,17 @@ func (d *OutputDir) Stat() (unix.Statx_t, error) {
 	return st, d.explain("stat", ".", err)
 }
 
+// StatEntry describes an entry, which may be a link.
+func (d *OutputDir) StatEntry(name string) (unix.Statx_t, error) {
+	fd, err := d.open(name, unix.O_PATH)
+	if err != nil {
+		return unix.Statx_t{}, err
+	}
+	defer unix.Close(fd)
+	st, err := statx(fd, "", unix.AT_EMPTY_PATH)
+	return st, d.explain("stat", name, err)
+}
+
 // Mkdir makes a directory, under the daemon's umask.
 func (d *OutputDir) Mkdir(name string, mode uint32) error {
 	return d.explain("mkdir", name, retry(func() error { return unix.Mkdirat(d.fd, name, mode) }))
