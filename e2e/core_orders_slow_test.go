@@ -117,6 +117,24 @@ func TestSlowResumedVersionsGetTheirRoomTogether(t *testing.T) {
 	n.wantStates(api.Ready, residents...)
 }
 
+func TestSlowResumedVersionsStayTogetherBesideAnotherRequest(t *testing.T) {
+	for _, shared := range []string{"slow", "other"} {
+		t.Run("whose split of "+shared+" came first", func(t *testing.T) {
+			n, residents := startWithSlowVersion(t, "", 60)
+			n.fillShare(60, "other")
+			n.write("sets/"+shared+"/v1/tiny", "data")
+			_, release := n.holdReads(func(string, int64) bool { return true })
+			n.stageAs(labMember, shared+"@v1", "--include", "tiny", "--no-wait")
+			n.stageAs(labOwner, "slow@v1", "other@v1", "--no-wait", "--lease", "job")
+			n.Replace(syscall.SIGKILL)
+			release()
+			n.nas.ClearFault()
+			n.awaitNothingToResume()
+			n.wantStates(api.Ready, residents...)
+		})
+	}
+}
+
 func TestSlowRefusedPublicationEvictsNothing(t *testing.T) {
 	n, residents := startWithSlowVersion(t, "", 50)
 	n.nas.ClearFault()

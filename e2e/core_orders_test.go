@@ -45,12 +45,12 @@ func ordersIn(t testing.TB, cacheDir string) (datasets []string) {
 			continue
 		}
 		var record struct {
-			Dataset string
-			Wanted  bool
-			Queued  []json.RawMessage
+			Dataset  string
+			Wanted   bool
+			Requests []json.RawMessage
 		}
 		succeed(t, err, json.Unmarshal(data, &record))
-		if record.Wanted || len(record.Queued) > 0 {
+		if record.Wanted || len(record.Requests) > 0 {
 			datasets = append(datasets, record.Dataset)
 		}
 	}

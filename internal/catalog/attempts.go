@@ -52,8 +52,8 @@ func (t *task) checkAttempts() error {
 	}
 	err := fmt.Errorf("the daemon died %d times in a row while staging %s, so that is not resumed; "+
 		"look in its log and the kernel's for the cause, such as a memory limit, and stage it again after a minute", rec.Attempts, g)
-	if rec.Wanted {
-		g.edit(func(rec *record) { rec.Wanted = false })
+	if rec.ordered() {
+		g.edit(func(rec *record) { rec.Wanted, rec.Requests = false, nil })
 		g.c.log.Error("a version is not resumed", "version", g.String(), "error", err)
 	}
 	g.noteFailure(err, t.who, false)

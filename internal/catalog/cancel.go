@@ -98,14 +98,14 @@ type cancelPlan struct {
 	run   *run // or nil
 	// recorded says that the order which a sweep or a restart would resume is among them.
 	recorded bool
-	// queued are the orders of interrupted requests that wait for their turn.
-	queued []*order
+	// interrupted are the requests on record that have no task at present.
+	interrupted []string
 	// obstacle, if set, says why staging must go on, in words that the asker may hear.
 	obstacle string
 }
 
 func (p cancelPlan) stopsSomething() bool {
-	return len(p.tasks)+len(p.queued) > 0 || p.run != nil || p.recorded
+	return len(p.tasks)+len(p.interrupted) > 0 || p.run != nil || p.recorded
 }
 
 // planCancelLocked takes who's own orders, and for an operator also those of anyone who takes no lease.
@@ -134,9 +134,10 @@ func (g *generation) planCancelLocked(who source.Identity) (plan cancelPlan) {
 		recorded := g.c.lastOrder(&g.rec)
 		plan.recorded = sort(&recorded, mayStop(&recorded))
 	}
-	for _, queued := range g.rec.Queued {
-		if o := new(g.c.orderOf(&queued)); !g.c.inProgressLocked(o.askers) && sort(o, mayStop(o)) {
-			plan.queued = append(plan.queued, o)
+	for _, e := range g.rec.Requests {
+		hasTask := slices.ContainsFunc(g.tasks, func(t *task) bool { return t.request == e.Request })
+		if o := new(g.c.orderOf(e)); !hasTask && sort(o, mayStop(o)) {
+			plan.interrupted = append(plan.interrupted, e.Request)
 		}
 	}
 	if len(stopped)+len(others) > 0 {
@@ -183,16 +184,17 @@ func (g *generation) leaseIsServedLocked(key lease.Key) bool {
 func (g *generation) applyCancelLocked(plan cancelPlan, why error) {
 	for _, t := range plan.tasks {
 		t.filling.callOff(why)
-		g.unqueueOrderLocked(&t.order)
+		g.removeRequestLocked(t.request)
 	}
-	for _, o := range plan.queued {
-		g.unqueueOrderLocked(o)
+	for _, request := range plan.interrupted {
+		g.removeRequestLocked(request)
 	}
 	if plan.run != nil {
 		plan.run.cancel()
 	}
 	if plan.recorded || plan.run != nil {
-		g.rec.Wanted, g.rec.Cancelled = false, true
+		g.rec.Wanted = false
 	}
+	g.rec.Cancelled = true
 	g.unsaved.Store(true)
 }

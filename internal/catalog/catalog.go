@@ -129,7 +129,8 @@ type Catalog struct {
 	leasings map[*leasing]bool // of the requests in progress
 	// promised has the items that have passed max_leased and will be leased once they are staged, with their requests.
 	promised map[*item]*request
-	asking   map[string]int // how many requests are in progress, by their ID
+	asking   map[string]int  // how many requests are in progress, by their ID
+	resuming map[string]bool // the IDs of those that a sweep has resumed
 	lastFill uint64
 	// preparations has the stage requests that have no tasks yet.
 	preparations map[*request]*preparation
@@ -151,7 +152,7 @@ func Open(ctx context.Context, opt Options) (*Catalog, error) {
 	c.ctx, c.cancel = context.WithCancel(context.WithoutCancel(ctx))
 	c.config.Store(&opt.Config)
 	c.preparations = map[*request]*preparation{}
-	c.asking = map[string]int{}
+	c.asking, c.resuming = map[string]int{}, map[string]bool{}
 	c.rulesApplied = map[string]*config.Config{}
 	opt.Sources.HasVersionUnder = c.hasVersionUnder
 	c.opened = c.now()

@@ -30,7 +30,8 @@ func (g *generation) mirror() {
 		g.rec.Pending = false
 		g.unsaved.Store(true)
 	case state == lifecycle.Retired && !g.rec.Retired:
-		g.rec.Retired, g.rec.Wanted = true, false
+		g.rec.Retired = true
+		g.rec.Wanted, g.rec.Requests = false, nil
 		g.unsaved.Store(true)
 		g.callOff(lifecycle.ErrOvertaken)
 	}

@@ -152,22 +152,14 @@ func (g *generation) newHoldLocked(key lease.Key, files lease.Scope) (lease.Hold
 	return hold, nil
 }
 
-// refuseBeyondSplitLimit is for a request that has ended. If a split did not fit that its lease took as the whole version, that is refused.
-func (q *request) refuseBeyondSplitLimit(err error) {
-	if !is[*RoomError](err) {
-		return
-	}
-	q.mu.Lock()
-	items := q.items
-	q.mu.Unlock()
-	for _, it := range items {
-		files := q.leasedScope(it)
-		it.gen.editLeases(func(key lease.Key) bool {
-			hold, _ := it.gen.newHoldLocked(key, files) // a share's scope comes back as it is
-			tookWhole := key == q.wish.lease && !hold.Scopes[0].SameFiles(files)
-			return tookWhole && q.c.leases.SetRefused(key, hold.Name(), lease.Scope{}, true)
-		})
-	}
+// refuseBeyondSplitLimit is for an order that did not fit. If its lease took the split as the whole version, that is refused.
+func (g *generation) refuseBeyondSplitLimit(o *order) {
+	own, files := lease.Key{UID: o.who.UID, ID: o.leaseID}, scopeOf(o.filter, false)
+	g.editLeases(func(key lease.Key) bool {
+		hold, _ := g.newHoldLocked(key, files) // a share's scope comes back as it is
+		tookWhole := key == own && !hold.Scopes[0].SameFiles(files)
+		return tookWhole && g.c.leases.SetRefused(key, hold.Name(), lease.Scope{}, true)
+	})
 }
 
 func (c *Catalog) applyLocked(l *leasing, list []commitment) (retired []*generation) {

@@ -128,7 +128,7 @@ func (c *Catalog) ownedGroups(ctx context.Context, caller Caller, who source.Ide
 // allGroups selects each generation that has data or is getting some. The newest come first, since staging holds what it copies from.
 func (c *Catalog) allGroups() (groups []victimGroup) {
 	for _, g := range slices.Backward(c.generations()) {
-		if g.hasData() || g.record().Wanted {
+		if g.hasData() || g.record().ordered() {
 			groups = append(groups, victimGroup{name: g.name, victims: []*generation{g}, selected: true})
 		}
 	}

@@ -20,10 +20,12 @@ type laterOrder struct {
 func (c *Catalog) fillLater(g *generation, o order) { c.fillAfter(&choice{gen: g}, o) }
 
 // fillAfter is fillLater for a choice, whose base it keeps for as long as that can give data.
-func (c *Catalog) fillAfter(chosen *choice, o order) { c.fillTogether(laterOrder{o, chosen}) }
+func (c *Catalog) fillAfter(chosen *choice, o order) {
+	c.fillTogether([]laterOrder{{o, chosen}}, func(error) {})
+}
 
-// fillTogether is fillAfter for orders that get their room together or not at all.
-func (c *Catalog) fillTogether(orders ...laterOrder) {
+// fillTogether is fillAfter for orders that get their room together or not at all. It calls done with the outcome, while it still holds them.
+func (c *Catalog) fillTogether(orders []laterOrder, done func(error)) {
 	var tasks []*task
 	var held []*choice
 	for _, o := range orders {
@@ -39,7 +41,7 @@ func (c *Catalog) fillTogether(orders ...laterOrder) {
 		tasks = append(tasks, &task{order: o.order, g: g, unattended: true, beforeEvicting: func() error {
 			ch.releaseSpentBase()
 			c.measureLeases()
-			return cmp.Or(g.checkSwitch(o.who, lease.Key{}), g.checkAskers(&o.order))
+			return cmp.Or(g.checkSwitch(o.who, lease.Key{}), g.checkFingerprintLater(&o.order))
 		}})
 	}
 	end := func() {
@@ -54,8 +56,10 @@ func (c *Catalog) fillTogether(orders ...laterOrder) {
 		for _, t := range tasks {
 			t.finishUnattended(ctx, err)
 		}
+		done(err)
 	})
 	if !spawned {
+		done(context.Canceled)
 		end()
 	}
 }
@@ -87,17 +91,23 @@ func (c *Catalog) fillUnattended(ctx context.Context, tasks []*task) error {
 	return failure
 }
 
+// checkFingerprintLater returns a MismatchError if an order for which no request waits would refuse what has been listed.
+func (g *generation) checkFingerprintLater(o *order) error {
+	if !g.fetcher.Listed() {
+		return nil
+	}
+	refusal := g.checkContent(o.fingerprint, "")
+	if refusal != nil {
+		g.noteFailure(refusal, o.who, false) // a job that has its path already finds it in status
+	}
+	return refusal
+}
+
 // finishUnattended acts on the outcome of the task's filling.
 func (t *task) finishUnattended(ctx context.Context, err error) {
 	g, c := t.g, t.g.c
 	if unavailable(err) && errors.Is(t.err, cache.ErrNoRoom) {
 		g.noteFailure(err, t.who, false) // no run of its own has met the outage, and the next sweep would walk it again
-	}
-	noVerdict := ctx.Err() != nil || interrupted(err) || is[*calledOffError](err) || errors.Is(err, lifecycle.ErrOvertaken)
-	if t.resumed && !noVerdict { // another who shared its run may have queued it again
-		c.mu.Lock()
-		g.unqueueOrderLocked(&t.order)
-		c.mu.Unlock()
 	}
 	g.retireIfReplaced(t.err)
 	if g.state() != lifecycle.Candidate {

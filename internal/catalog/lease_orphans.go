@@ -44,7 +44,7 @@ func (c *Catalog) orphans() (list []orphan) {
 				continue
 			}
 			if g := c.currentLocked(source.Name(h.Name())); g != nil {
-				settled := g.fetcher.Listed() || !g.rec.Wanted && len(g.rec.Queued) == 0 && g.run == nil
+				settled := g.fetcher.Listed() || !g.rec.ordered() && g.run == nil
 				list = append(list, orphan{key: l.Key(), g: g, request: h.UnmeasuredBy, settled: settled})
 			}
 		}
@@ -60,14 +60,12 @@ func (c *Catalog) settleOrphan(o orphan, refusal error) {
 	isOrphan := c.leases.UnmeasuredBy(o.key, name) == o.request && c.asking[o.request] == 0
 	if isOrphan && refusal != nil {
 		o.g.unleaseLocked(o.key, refusal)
-		withdrawn = c.withdrawLocked(o.request)
+		withdrawn = c.withdrawLocked(o.request, true)
 	} else if isOrphan {
 		c.leases.Get(o.key).Hold(name).UnmeasuredBy = ""
 	}
 	c.mu.Unlock()
-	for _, g := range withdrawn {
-		g.flush()
-	}
+	flushAll(withdrawn)
 	if isOrphan && refusal != nil {
 		c.storeUnleased(o.key, refusal)
 	} else if isOrphan {

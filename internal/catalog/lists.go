@@ -52,8 +52,8 @@ func (c *Catalog) neededLists() map[pathlist.ID]bool {
 		if g.rec.Wanted {
 			needed[g.rec.List] = true
 		}
-		for _, queued := range g.rec.Queued {
-			needed[queued.Scope.List] = true
+		for _, e := range g.rec.Requests {
+			needed[e.Scope.List] = true
 		}
 		if g.run != nil {
 			needed[g.run.filter.List().ID()] = true

@@ -67,6 +67,7 @@ func (c *Catalog) loadGeneration(data *cache.Generation, leased bool) (g *genera
 	rec.Sequence = cmp.Or(rec.Sequence, uint64(data.ID()))
 	lostItsManifest := data.Summary() == nil && !rec.Validated.IsZero() && !rec.Retired
 	rec.Wanted = rec.Wanted || lostItsManifest
+	rec.adoptJobOrder(data.ID())
 
 	state := c.layout.stateOf(&rec)
 	switch {

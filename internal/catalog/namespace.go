@@ -58,16 +58,24 @@ func (l *datasetLayout) replace(lost *generation) {
 	c := l.c
 	c.mu.Lock()
 	rec := lost.rec
-	requestStartsOver := rec.Wanted && c.inProgressLocked(rec.Askers)
+	// A request in progress starts over by itself.
+	inherited := slices.DeleteFunc(slices.Clone(rec.Requests), func(e requestEntry) bool { return c.asking[e.Request] > 0 })
 	c.mu.Unlock()
-	wasStaged := !rec.Pending && (rec.Wanted || lost.frozen())
-	if c.retire(lifecycle.Lost, lost) != nil || !wasStaged || requestStartsOver {
+	wasStaged := rec.Wanted || lost.frozen()
+	if c.retire(lifecycle.Lost, lost) != nil || rec.Pending || !wasStaged && len(inherited) == 0 {
 		return
 	}
 	c.spawn(func(ctx context.Context) {
-		if ch, err := c.choose(ctx, wish{who: rec.StagedBy, purpose: lifecycle.Inspect}, lost.target()); err == nil {
+		ch, err := c.choose(ctx, wish{who: rec.StagedBy, purpose: lifecycle.Inspect}, lost.target())
+		if err != nil {
+			return
+		}
+		defer ch.release()
+		for _, e := range inherited {
+			ch.gen.edit(func(rec *record) { rec.addRequest(e) })
+		}
+		if wasStaged {
 			c.fillLater(ch.gen, c.lastOrder(&rec))
-			ch.release()
 		}
 	})
 }

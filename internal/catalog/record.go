@@ -41,7 +41,7 @@ type record struct {
 	Pending bool `json:"pending,omitempty"` // no path has ever meant it
 	Retired bool `json:"retired,omitempty"` // no path will again
 
-	// The last order, and whether a restart is to resume it.
+	// The last order, and whether a restart is to resume it although no request is behind it.
 	StagedBy source.Identity `json:"staged_by"`
 	Why      text.Raw        `json:"why,omitempty"`
 	Wanted   bool            `json:"wanted,omitempty"`
@@ -52,11 +52,10 @@ type record struct {
 	Under    []text.Raw      `json:"under,omitempty"`
 	List     pathlist.ID     `json:"list,omitempty"`
 	Share    spread.Share    `json:"share,omitzero"`
-	Askers   []asker         `json:"askers,omitempty"`
-
-	Queued []queuedOrder `json:"queued,omitempty"` // the oldest first
 
 	Cancelled bool `json:"cancelled,omitempty"` // that order was, so the version does not turn hot
+
+	Requests []requestEntry `json:"requests,omitempty"` // that have no verdict yet, the oldest first
 
 	Splits []splitRecord `json:"splits,omitempty"` // the newest last
 	// Sheds counts those that are over. The index and the leases refer to it.

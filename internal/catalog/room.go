@@ -46,7 +46,7 @@ func (c *Catalog) makeRoom(ctx context.Context, all, tasks []*task, round int) e
 	a := &admission{c: c, filling: tasks[0].filling, tasks: tasks, needs: needs, inUse: map[uint32]string{}, began: c.now()}
 	a.isRetry = round > 1
 	defer a.setWaiting(false)
-	tasks[0].awaitAskers(ctx)
+	tasks[0].awaitClient(ctx)
 	for ctx.Err() == nil {
 		for _, t := range all {
 			if err := cmp.Or(t.checkBeforeEvicting(), ctx.Err()); err != nil {

@@ -31,8 +31,9 @@ type order struct {
 	fingerprint, digest string
 	// agreement, if set, must be reached before anything is evicted for the order.
 	agreement *agreement
-	// askers are the requests that stand behind it, if any. resumed says that they were interrupted, and that it comes from the record.
-	askers  []asker
+	// request is the ID of the request that is behind it, if any, and leaseID names the lease which that takes.
+	request, leaseID string
+	// resumed says that it was interrupted, and comes from the record.
 	resumed bool
 }
 
@@ -104,14 +105,7 @@ func (t *task) join(ctx context.Context) (r *run, mine bool) {
 	if r != nil && t.job {
 		r.urgent.Store(true)
 	}
-	var recorded bool
-	switch {
-	case t.filling.failed:
-	case r != nil && r.serves(&t.order):
-		recorded = g.recordLocked(&t.order, mine)
-	default:
-		recorded = g.queueLocked(&t.order)
-	}
+	recorded := g.recordLocked(t, mine)
 	c.mu.Unlock()
 	g.shedding.Unlock()
 	if recorded {
@@ -226,6 +220,7 @@ func (r *run) markIfOversize(o *order, refused bool) {
 	g.edit(func(rec *record) { rec.Oversize = !o.partial })
 	if !o.partial {
 		g.setRefused(o.filter, true)
+		g.refuseBeyondSplitLimit(o)
 	}
 }
 
@@ -260,7 +255,7 @@ func (r *run) conclude(o *order, err error, progressed bool) {
 		g, c := r.g, r.g.c
 		g.touch()
 		if !unavailable(err) {
-			g.endOrder(o, err)
+			g.endLastOrder(o)
 		}
 		calledOff := errors.Is(err, context.Canceled)
 		if err != nil && !calledOff {

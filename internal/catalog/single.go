@@ -147,7 +147,7 @@ func (l *singleLayout) replace(lost *generation) {
 	c.creating.Lock()
 	defer c.creating.Unlock()
 	if lost == l.mounted.Load() {
-		wanted := lost.record().Wanted || lost.frozen()
+		wanted := lost.record().ordered() || lost.frozen()
 		g, err := l.mountNew(source.Place{
 			Name: source.Name{Dataset: lost.name.Dataset}, Source: lost.source, Path: lost.origin,
 			Real: lost.fetcher.Real, File: lost.fetcher.File, Attr: lost.fetcher.Root, Parts: lost.fetcher.Parts,

@@ -160,7 +160,6 @@ func (c *Catalog) start(q *request) error {
 	q.beginWaiting()
 	finish := func(err error) {
 		q.giveBackIfProtected(err)
-		q.refuseBeyondSplitLimit(err)
 		q.handOverOrders(err)
 		q.endWaiting(err)
 		c.trackLeasing(q.leasing, false)

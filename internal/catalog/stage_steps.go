@@ -106,7 +106,7 @@ func (q *request) task(ctx context.Context, it *item, all []*item) *task {
 		order: order{
 			who: q.wish.who, why: fmt.Sprintf("staged by user %d", q.wish.who.UID), job: true, partial: q.Partial, filter: it.filter,
 			walk: q.Refresh, verified: it.verified, listed: it.listed && it.filter.All(), fingerprint: it.fingerprint, digest: q.wish.digest,
-			agreement: q.agreement, askers: []asker{{Request: q.id, Partial: q.Partial, Fingerprint: it.fingerprint}},
+			agreement: q.agreement, request: q.id, leaseID: q.wish.lease.ID,
 		},
 		leasing: q.leasing,
 		watch:   q.leaseWatch(it, all),

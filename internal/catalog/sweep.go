@@ -41,6 +41,7 @@ func (c *Catalog) sweepLoop(ctx context.Context) {
 				lookedAt = append(lookedAt, g)
 			}
 		}
+		c.resumeRequests()
 		kept := c.reclaim(lookedAt)
 		c.disposable.Store(int64(kept + c.clearRetired()))
 		c.relieve()
@@ -56,9 +57,7 @@ func (c *Catalog) tend(g *generation) (lookedAt bool) {
 		g.rec.LookedAt = false
 		g.unsaved.Store(true)
 	}
-	g.advanceQueueLocked()
 	rec, state, fillFailed := g.rec, c.table.State(g.id), g.failure.err != nil
-	attended := rec.Wanted && c.inProgressLocked(rec.Askers)
 	c.mu.Unlock()
 	if fillFailed || state == lifecycle.Retired || !g.source.Up() {
 		g.view.NoteUnrepaired()
@@ -71,18 +70,19 @@ func (c *Catalog) tend(g *generation) (lookedAt bool) {
 		return false
 	}
 	defer g.saveIfChanged(recordSlack(c.cfg().MaxAge))
-	onlyListed := g.onlyListed() && !rec.Wanted
-	abandoned := onlyListed || state == lifecycle.Candidate && !rec.Wanted
+	onlyListed := g.onlyListed() && !rec.ordered()
+	abandoned := onlyListed || state == lifecycle.Candidate && !rec.ordered()
 	unfinished := rec.Wanted && (state == lifecycle.Candidate || !g.data.Ready())
 	switch {
 	case abandoned && c.since(g.LastUsed()) > idleLimit && c.retire(lifecycle.Unused, g) == nil:
 		return false
-	case state == lifecycle.Dormant || !g.source.Up() || attended:
+	case state == lifecycle.Dormant || !g.source.Up():
+	case len(rec.Requests) > 0: // they come first, and mend it too
 	case unfinished && !rec.Insists && c.Draining() != nil: // a rule's order, or a hot version's
 	case g.data.Damaged() && !g.frozen() && !rec.Wanted:
 		g.mendLater()
 	case (unfinished || g.data.Damaged() && g.Current()) && g.due():
-		c.resumeLater(g, &rec)
+		c.resumeLastOrder(g, &rec)
 	}
 	return onlyListed || rec.LookedAt
 }
