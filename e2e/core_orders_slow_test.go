@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"stagefs/internal/api"
 	"stagefs/internal/testkit/harness"
@@ -261,4 +262,45 @@ func TestSlowPublicationOverAColleagues(t *testing.T) {
 	n.must(os.Chown(to.BackingPath("sticky/slow/v1"), int(labOwner.UID), int(labOwner.GID)))
 	n.RunAs(labOwner, "publish", "slow@v1", "--to", to.Path("sticky")).Want(t, 0)
 	n.RunAs(labOwner, "publish", "slow@v1", "--to", to.Path("open")).Want(t, 0) // although the old one cannot be removed
+}
+
+func TestSlowArrayIsResumedSoonAfterAnOutage(t *testing.T) {
+	t.Parallel()
+	n := startNode(t, "hot_files = 0\n")
+	const splits = 12 // if each doubled the pause, that would be half an hour
+	for i := range splits + 1 {
+		n.write(fmt.Sprintf("sets/array/v1/%d/file", i), "small")
+	}
+	n.nas.SetFault(testnas.Fault{Hang: true, Ops: []testnas.Op{testnas.Read}})
+	t.Cleanup(n.nas.ClearFault)
+	for i := range splits {
+		n.must(n.tryStage(t.Context(), "array", api.StageRequest{Include: []text.Raw{text.Raw(fmt.Sprint(i))}, NoWait: true}))
+	}
+	reloadAndWait(t, n.Daemon, "hot_files = 0\nmiss_timeout = \"200ms\"\n")
+	n.nas.SetFault(testnas.Fault{Errno: syscall.EIO})
+	awaitLogLine(t, n.Daemon, "a version is not ready", splits)
+	n.nas.ClearFault()
+	harness.Eventually(t, "all the splits", func() bool { return n.completeSplits("array@v1") == splits })
+}
+
+func TestSlowRequestIsResumedWholeAfterItsIndexIsLost(t *testing.T) {
+	t.Parallel()
+	n := startNode(t, "hot_files = 0\n")
+	n.must(smallFiles.Write(n.source("quick", "dir")), smallFiles.Write(n.source("slow", "dir")))
+	n.nas.SetFault(testnas.Fault{Errno: syscall.EIO, Ops: []testnas.Op{testnas.Read}})
+	n.OK("stage", "quick@v1", "slow@v1", "--no-wait")
+	n.Stop()
+	n.must(os.RemoveAll(filepath.Join(n.CacheDir, "index")))
+
+	_, release := n.holdReads(func(path string, _ int64) bool { return strings.Contains(path, "quick") })
+	n.nas.SetFault(testnas.Fault{Hang: true, Prefix: "sets/slow"})
+	t.Cleanup(n.nas.ClearFault)
+	n.Start()
+	n.waitHung()
+	time.Sleep(time.Second) // for sweeps that would resume one version alone
+	n.nas.ClearFault()
+	harness.Eventually(t, "the slow one to be staged beside the other", func() bool { return n.Status("slow@v1").LocalBytes > 0 })
+	release()
+	n.WaitState("quick@v1", api.Ready)
+	n.WaitState("slow@v1", api.Ready)
 }

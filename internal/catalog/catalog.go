@@ -132,6 +132,8 @@ type Catalog struct {
 	asking   map[string]int  // how many requests are in progress, by their ID
 	resuming map[string]bool // the IDs of those that a sweep has resumed
 	lastFill uint64
+	// inTransit counts, by request, the entries that are on their way from a lost generation to its successor.
+	inTransit map[string]int
 	// preparations has the stage requests that have no tasks yet.
 	preparations map[*request]*preparation
 	// departed sums the counters of the versions that are gone, so that those of a source never fall.
@@ -153,6 +155,7 @@ func Open(ctx context.Context, opt Options) (*Catalog, error) {
 	c.config.Store(&opt.Config)
 	c.preparations = map[*request]*preparation{}
 	c.asking, c.resuming = map[string]int{}, map[string]bool{}
+	c.inTransit = map[string]int{}
 	c.rulesApplied = map[string]*config.Config{}
 	opt.Sources.HasVersionUnder = c.hasVersionUnder
 	c.opened = c.now()

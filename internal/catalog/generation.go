@@ -70,6 +70,7 @@ type generation struct {
 	claimed         bool     // room is set aside for it
 	failure         failure
 	retry, mend     backoff
+	outage          backoff             // of its interrupted requests, which one another's runs do not end
 	readsAtLook     int64               // the version's count of reads when rec.LookedAt was set
 	unleased        map[uint32]text.Raw // why a user's lease was refused, perhaps after the user stopped waiting
 }
@@ -85,6 +86,15 @@ type failure struct {
 type backoff struct {
 	pause     time.Duration
 	notBefore time.Time
+}
+
+// next returns the pause after a failure. One within the last pause does not double that, or each job of an array would.
+func (b *backoff) next(now time.Time) time.Duration {
+	pause := 2 * b.pause
+	if now.Before(b.notBefore) {
+		pause = b.pause
+	}
+	return min(max(pause, time.Second), time.Hour)
 }
 
 func (b *backoff) wait(now time.Time, pause time.Duration) {

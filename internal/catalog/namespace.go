@@ -65,7 +65,9 @@ func (l *datasetLayout) replace(lost *generation) {
 	if c.retire(lifecycle.Lost, lost) != nil || rec.Pending || !wasStaged && len(inherited) == 0 {
 		return
 	}
+	c.countInTransit(inherited, 1)
 	c.spawn(func(ctx context.Context) {
+		defer c.countInTransit(inherited, -1)
 		ch, err := c.choose(ctx, wish{who: rec.StagedBy, purpose: lifecycle.Inspect}, lost.target())
 		if err != nil {
 			return
@@ -74,6 +76,7 @@ func (l *datasetLayout) replace(lost *generation) {
 		for _, e := range inherited {
 			ch.gen.edit(func(rec *record) { rec.addRequest(e) })
 		}
+		ch.gen.flush()
 		if wasStaged {
 			c.fillLater(ch.gen, c.lastOrder(&rec))
 		}

@@ -159,12 +159,12 @@ func (c *Catalog) isVerdict(err error, orders []laterOrder) bool {
 // interruptedRequests returns those that have entries and that nobody carries out, each generation's oldest first.
 func (c *Catalog) interruptedRequests() (requests []string, orders map[string][]laterOrder) {
 	orders = map[string][]laterOrder{}
-	all := c.generations()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for _, g := range all {
+	for _, g := range c.generations() {
 		for _, e := range g.rec.Requests {
-			if c.asking[e.Request] > 0 || c.resuming[e.Request] || c.table.State(g.id) == lifecycle.Dormant {
+			carriedOut := c.asking[e.Request] > 0 || c.resuming[e.Request]
+			if carriedOut || c.inTransit[e.Request] > 0 || c.table.State(g.id) == lifecycle.Dormant {
 				continue
 			}
 			if orders[e.Request] == nil {
@@ -191,9 +191,28 @@ func (c *Catalog) setResuming(request string, resuming bool) {
 // canResume is false while the source is down, and for a pause after a run that has met an outage.
 func (g *generation) canResume() bool {
 	g.c.mu.Lock()
-	paused := unavailable(g.failure.err) && g.c.now().Before(g.retry.notBefore)
+	paused := g.c.now().Before(g.outage.notBefore)
 	g.c.mu.Unlock()
 	return g.data.Ready() || g.source.Up() && !g.data.Lost() && !paused
+}
+
+func (g *generation) endOutagePause() {
+	g.c.mu.Lock()
+	defer g.c.mu.Unlock()
+	g.outage = backoff{}
+}
+
+// countInTransit notes that entries have left a lost generation, or have reached its successor.
+// A request that was resumed in between would lack that version, and its verdict would end the entry.
+func (c *Catalog) countInTransit(entries []requestEntry, change int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, e := range entries {
+		c.inTransit[e.Request] += change
+		if c.inTransit[e.Request] == 0 {
+			delete(c.inTransit, e.Request)
+		}
+	}
 }
 
 // resumeLastOrder carries out the last order of a record, unless that has ended since the record was read.

@@ -241,6 +241,7 @@ func (r *run) succeed(wasFrozen bool) {
 		g.rec.Outdated, g.rec.Oversize = outdated, false
 		c.mu.Unlock()
 	}
+	g.endOutagePause()
 	g.fetcher.Release()
 	g.setFitted(r.filter)
 	r.conclude(&r.order, nil, true)
@@ -292,15 +293,19 @@ func (g *generation) noteFailure(err error, who source.Identity, progressed bool
 	room := g.c.Room()
 	g.c.mu.Lock()
 	defer g.c.mu.Unlock()
-	pause := min(max(2*g.retry.pause, time.Second), time.Hour)
+	now := g.c.now()
+	pause := g.retry.next(now)
 	switch {
 	case !unavailable(err):
 		pause = max(pause, 10*time.Minute)
 	case progressed:
 		pause = time.Second
+		g.outage.wait(now, pause)
+	default:
+		g.outage.wait(now, g.outage.next(now))
 	}
 	g.failure = failure{err: err, uid: who.UID, room: room}
-	g.retry.wait(g.c.now(), pause)
+	g.retry.wait(now, pause)
 }
 
 // due reports whether a run that nobody asked for may start.
