@@ -161,6 +161,9 @@ func (g *generation) stopStaging(ctx context.Context, who source.Identity) {
 		onlyWork := isHeld && held.By == lifecycle.ByWork
 		if onlyWork && g.stoppableLocked(who) {
 			g.callOff(errCalledOff)
+			for _, t := range g.tasks {
+				g.removeRequestLocked(t.request) // or a sweep may resume it before the eviction
+			}
 		}
 		c.mu.Unlock()
 		if !onlyWork || !delay.Sleep(ctx, 5*time.Millisecond) {
