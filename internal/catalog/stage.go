@@ -45,6 +45,7 @@ type request struct {
 
 	mu       sync.Mutex
 	items    []*item
+	answer   []api.Status // nil until it has succeeded
 	warnings []text.Raw
 	err      error
 }
@@ -186,7 +187,17 @@ func (q *request) warn(format string, args ...any) {
 	}
 }
 
-func (q *request) statuses(detail detail) (list []api.Status) {
+// fixAnswer describes the versions of a request that has succeeded, while it still holds them and no eviction can empty them.
+func (q *request) fixAnswer() {
+	answer := q.describe(withLeases, true)
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.answer = answer
+}
+
+func (q *request) statuses(detail detail) []api.Status { return q.describe(detail, closed(q.done)) }
+
+func (q *request) describe(detail detail, ended bool) (list []api.Status) {
 	q.mu.Lock()
 	items := q.items
 	q.mu.Unlock()
@@ -200,10 +211,10 @@ func (q *request) statuses(detail detail) (list []api.Status) {
 		if !it.filter.All() {
 			s.Split = it.gen.describeSplit(q.wish.who, scopeOf(it.filter, false), it.coverage.Load())
 		}
-		if !it.gen.Current() && it.gen.ownsItsName() {
+		if !it.gen.Current() && it.gen.ownsItsName() && !it.pathWorked.Load() {
 			s.Path = "" // it has none yet, and may get none
 		}
-		if s.State != api.Ready && !closed(q.done) {
+		if s.State != api.Ready && !ended {
 			s.State, s.Error = api.Staging, nil
 		}
 		list = append(list, s)
@@ -212,7 +223,12 @@ func (q *request) statuses(detail detail) (list []api.Status) {
 }
 
 func (q *request) result() (api.StatusList, error) {
-	versions := q.statuses(withLeases)
+	q.mu.Lock()
+	versions := slices.Clone(q.answer)
+	q.mu.Unlock()
+	if versions == nil {
+		versions = q.statuses(withLeases)
+	}
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	return api.StatusList{Versions: versions, Warnings: q.warnings}, q.err

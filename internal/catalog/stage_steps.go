@@ -23,6 +23,8 @@ type item struct {
 	coverage atomic.Pointer[stager.Coverage]
 	// deferred says that its switch and its lease wait until it is staged and checked.
 	deferred bool
+	// pathWorked says that its path was found to lead to it. Another request may have taken that since.
+	pathWorked atomic.Bool
 	// committed is guarded by request.handing.
 	committed bool
 	// newlyLeased says that the request's lease did not hold the generation before.
@@ -55,11 +57,14 @@ func (q *request) carryOut(ctx context.Context) error {
 }
 
 // attempt takes the request through its steps. With ErrOvertaken it can be made again.
-func (q *request) attempt(ctx context.Context, targets []target, filters []stager.Filter) error {
+func (q *request) attempt(ctx context.Context, targets []target, filters []stager.Filter) (outcome error) {
 	defer q.agreement.withdrawVote()
 	defer q.dropPromises()
 	var items []*item
 	defer func() {
+		if outcome == nil {
+			q.fixAnswer()
+		}
 		for _, it := range items {
 			it.release()
 		}
@@ -168,6 +173,7 @@ func (q *request) present(ctx context.Context, it *item, check bool) error {
 	err := g.view.TakePath()
 	if err == nil && check {
 		err = g.view.Show(ctx)
+		it.pathWorked.Store(err == nil)
 	}
 	return overtakenIf(err != nil && !g.Current(), err)
 }
