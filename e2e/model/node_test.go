@@ -64,8 +64,11 @@ func newNode(t *testing.T, nth uint64) *node {
 	}
 	passthrough := !n.images // or else a version with a large file would get no image
 	// A version that turned hot would be staged, and evict others, at a time of the daemon's choosing.
-	n.config = fmt.Sprintf("capacity = \"%d\"\nengine = %q\nseal = %v\nimage = %v\npassthrough = %v\nhot_files = 0\n[users]\nmax_queued = %d\n",
-		n.capacity, engine, seal, n.images, passthrough, maxQueued)
+	n.config = fmt.Sprintf("capacity = \"%d\"\nengine = %q\nseal = %v\npassthrough = %v\nhot_files = 0\n[users]\nmax_queued = %d\n",
+		n.capacity, engine, seal, passthrough, maxQueued)
+	if n.images { // a binary from before images refuses the key
+		n.config = "image = true\n" + n.config
+	}
 	n.oversize = newOversize(t, n)
 	return n
 }
@@ -141,10 +144,13 @@ func (n *node) abort() error {
 	return n.Kill()
 }
 
-// bytesOnDisk measures the cache, with shared files once. Files come and go meanwhile, which is no error.
+// bytesOnDisk measures what counts against the capacity, with shared files once. Files come and go meanwhile, which is no error.
 func (n *node) bytesOnDisk() (bytes int64) {
 	seen := map[uint64]bool{}
 	_ = filepath.WalkDir(n.CacheDir, func(path string, _ fs.DirEntry, _ error) error {
+		if path == filepath.Join(n.CacheDir, "jobs") || path == filepath.Join(n.CacheDir, "notes") {
+			return fs.SkipDir
+		}
 		var st syscall.Stat_t
 		if syscall.Lstat(path, &st) == nil && !seen[st.Ino] {
 			seen[st.Ino] = true

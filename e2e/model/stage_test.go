@@ -141,6 +141,7 @@ func (a *actor) stage(r request) (paths []string, err error) {
 	try.succeeded()
 	for i, v := range r.versions {
 		s := list.Versions[i]
+		a.h.check(stagedIsLocal, s.Path != "", "stage %s exits 0 with no path for %s", r, v)
 		paths = append(paths, string(s.Path))
 		if s.Served == "image" {
 			a.h.node.imagesSeen.Add(1)
