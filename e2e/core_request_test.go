@@ -90,6 +90,23 @@ func TestRefreshesOfTwoJobsSurviveAnUpgrade(t *testing.T) {
 	n.wantFile(path+"/file", "newer")
 }
 
+func TestRefreshThatAsksAgainLateGetsWhatItWaitedFor(t *testing.T) {
+	t.Parallel()
+	n := startNode(t, unsealedConfig)
+	n.write("sets/set/v1/file", "old")
+	n.Stage("set@v1")
+	n.write("sets/set/v1/slow", "holds up the refresh")
+	reached, release := n.holdReads(isSlow)
+	late, exited := n.spawn(n.Command("stage", "set@v1", "--refresh", "--lease", "late"))
+	harness.Eventually(t, "the refresh to reach the NAS", reached)
+	n.must(syscall.Kill(late, syscall.SIGSTOP))
+	n.Replace(syscall.SIGKILL)
+	release()
+	n.Stage("set@v1", "--refresh", "--lease", "prompt")
+	n.must(syscall.Kill(late, syscall.SIGCONT), n.await("the late stage", exited))
+	wantSame(t, "leases", len(n.Status("set@v1").Leases), 2)
+}
+
 // leaseASplitAndChangeTheSource leaves set@v1 with train/ leased, and a source that has changed in and beside that.
 func (n *node) leaseASplitAndChangeTheSource() {
 	n.t.Helper()

@@ -81,6 +81,7 @@ type Catalog struct {
 	store       *cache.Store
 	shared      bool
 	opened      time.Time
+	cutOff      map[string]bool // the IDs of the requests that an earlier process left; fixed once loaded
 	config      atomic.Pointer[config.Config]
 	layout      layout
 	authority   *access.Authority
@@ -156,6 +157,7 @@ func Open(ctx context.Context, opt Options) (*Catalog, error) {
 	c.preparations = map[*request]*preparation{}
 	c.asking, c.resuming = map[string]int{}, map[string]bool{}
 	c.inTransit = map[string]int{}
+	c.cutOff = map[string]bool{}
 	c.rulesApplied = map[string]*config.Config{}
 	opt.Sources.HasVersionUnder = c.hasVersionUnder
 	c.opened = c.now()

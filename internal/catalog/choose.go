@@ -28,6 +28,7 @@ type wish struct {
 	digest    string
 	lease     lease.Key // the zero value if it takes none
 	prompt    bool
+	request   string // the ID of a stage request
 }
 
 func (w *wish) intent(t *target) lifecycle.Intent {

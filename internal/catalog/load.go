@@ -68,6 +68,9 @@ func (c *Catalog) loadGeneration(data *cache.Generation, leased bool) (g *genera
 	lostItsManifest := data.Summary() == nil && !rec.Validated.IsZero() && !rec.Retired
 	rec.Wanted = rec.Wanted || lostItsManifest
 	rec.adoptJobOrder(data.ID())
+	for _, e := range rec.Requests {
+		c.cutOff[e.Request] = true
+	}
 
 	state := c.layout.stateOf(&rec)
 	switch {

@@ -91,6 +91,7 @@ func (o *observer) observeLocal() {
 		Sampled:          g.fetcher.AwaitsFullCheck(),
 		ReusedName:       !g.source.Versioned() && !g.ownsItsName() && o.target.fingerprint == "",
 		DropsFiles:       o.dropsFilesLocked(),
+		CutOff:           c.wasCutOff(o.request),
 		RefreshAdmitted:  c.refreshAdmittedLocked(g),
 	}
 	beingVerified := g.beingVerifiedLocked()

@@ -24,6 +24,12 @@ func (q *request) identify() string {
 	return fmt.Sprintf("%x", sum[:12])
 }
 
+// wasCutOff reports whether a recent restart interrupted a request.
+func (c *Catalog) wasCutOff(request string) bool {
+	const recent = time.Minute // a client waits half of that for the daemon to come back
+	return c.cutOff[request] && c.since(c.opened) < recent
+}
+
 // takeUpOrders makes a request the one that carries out what an earlier request of its kind has left.
 func (q *request) takeUpOrders() {
 	c := q.c

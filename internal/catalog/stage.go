@@ -118,6 +118,7 @@ func (c *Catalog) newRequest(ctx context.Context, caller Caller, req api.StageRe
 		q.wish.lease = terms.Key()
 	}
 	q.id = q.identify()
+	q.wish.request = q.id
 	return q, err
 }
 

@@ -143,6 +143,8 @@ type Observation struct {
 	ReusedName bool
 	// RefreshAdmitted says that versions have been evicted for a refresh of it, which a new lease would make fail.
 	RefreshAdmitted bool
+	// CutOff says that a restart has interrupted this same request, whose work others may have finished and leased since.
+	CutOff bool
 }
 
 // Action is what the caller does next.
@@ -262,7 +264,7 @@ func refreshesOthersData(in Intent, seen Observation) bool {
 	inPlace := in.Purpose == Stage && in.Reference != Present
 	// After a restart the run is no longer known to be up to date, and the tasks that shared it ask again.
 	sharesStaging := seen.Content == Verified || seen.Content == Unverified && seen.Leased == ByAskerAndOthers
-	return inPlace && in.Freshness == Fresh && leasedByOthers(seen) && !sharesStaging
+	return inPlace && in.Freshness == Fresh && leasedByOthers(seen) && !sharesStaging && !seen.CutOff
 }
 
 // isSuperseded reports whether the reference no longer means the generation's content.

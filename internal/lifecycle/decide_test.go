@@ -56,6 +56,7 @@ func TestDecide(t *testing.T) {
 		"refresh for a job that starts":    {Intent{Freshness: Fresh, Lease: true, Prompt: true}, Observation{Content: Frozen, Comparison: Changed}, atOnce},
 		"refresh by each task of an array": {refresh, Observation{Content: Verified, Comparison: Unchanged, Leased: ByOthers}, fill},
 		"the same, after a restart":        {Intent{Freshness: Fresh, Lease: true}, Observation{Content: Unverified, Leased: ByAskerAndOthers}, compare},
+		"the same, once it is ready":       {Intent{Freshness: Fresh, Lease: true}, Observation{Content: Frozen, Leased: ByOthers, CutOff: true}, compare},
 		"refresh of less than it leases":   {Intent{Freshness: Fresh, Lease: true}, Observation{Content: Frozen, Comparison: Changed, Leased: ByAsker, DropsFiles: true}, leased},
 		"a lease during a costly refresh":  {Intent{Lease: true}, Observation{Content: Frozen, RefreshAdmitted: true}, atOnce},
 		"unversioned":                      {unversioned, Observation{Content: Frozen}, compare},
@@ -107,7 +108,7 @@ func anyIntent(d *digits) Intent {
 func anyObservation(d *digits) Observation {
 	return Observation{
 		Content: Content(d.next(4)), Source: Source(d.next(5)), Comparison: Comparison(d.next(3)), Match: Match(d.next(3)), Leased: Leased(d.next(4)),
-		DropsFiles:       d.next(2) == 1,
+		DropsFiles: d.next(2) == 1, CutOff: d.next(2) == 1,
 		RecentlyCompared: d.next(2) == 1, Outdated: d.next(2) == 1, ReusedName: d.next(2) == 1, RefreshAdmitted: d.next(2) == 1,
 	}
 }
