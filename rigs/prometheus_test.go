@@ -89,11 +89,17 @@ func TestPrometheus(t *testing.T) {
 				testenv.Missing(t, "this kernel has no FUSE passthrough")
 			}
 			counted := func() float64 { return d.Metric("stagefs_read_bytes_total", "dataset="+load.dataset) }
-			before := counted()
-			ratio(t, load.dataset, 1, func() { check(t, load.tree.CheckAll(d.Path(load.dataset, "v1"))) })
-			if now := counted(); now != before {
-				t.Errorf("%v bytes reached the daemon, so the panel was not tested without requests", now-before)
+			// The kernel may reclaim cached pages at any time. A pass that lost some has read them again for the next.
+			var reached float64
+			for range 3 {
+				before := counted()
+				ratio(t, load.dataset, 1, func() { check(t, load.tree.CheckAll(d.Path(load.dataset, "v1"))) })
+				reached = counted() - before
+				if reached == 0 {
+					return
+				}
 			}
+			t.Errorf("%v bytes reached the daemon, so the panel was not tested without requests", reached)
 		})
 	}
 	t.Run("EveryQueryHasData", func(t *testing.T) {
