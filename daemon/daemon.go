@@ -102,6 +102,9 @@ func Run(ctx context.Context, opt Options) error {
 	d.inForce()
 	opt.Keeper.Status("serving " + text.Printable(cfg.Mount))
 	opt.Keeper.Ready()
+	// Clients wait in the listeners' queues until here, so whoever has an answer can count on a successor after a crash.
+	d.control.start()
+	d.web.start()
 	if opt.Ready != nil {
 		opt.Ready(takenOver)
 	}
@@ -195,8 +198,6 @@ func (d *daemon) start(ctx context.Context) (takenOver bool, err error) {
 		d.server.Warn("the mount at " + text.Printable(cfg.Mount) + " could not be taken over, so it was replaced, and what was open in it gives errors")
 	}
 	d.catalog.Start(d.server, takenOver)
-	d.control.start()
-	d.web.start()
 	return takenOver, nil
 }
 

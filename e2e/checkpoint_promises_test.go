@@ -62,7 +62,6 @@ func TestCheckpointOutlivesTheDaemon(t *testing.T) {
 		}},
 	} {
 		tr.subtest(t, c.name, func(t *testing.T, tr *trainer) {
-			tr.must(awaitReload(tr.Process))
 			sending, queued := save{2*i + 1, 1}, save{2*i + 2, 1}
 			tr.stallWrites()
 			tr.commit(dir, sending, 1)

@@ -99,7 +99,6 @@ func sweepDaemonFaults(t *testing.T, action string, parts, stride int, uncounted
 	nodes := startTrainers(t, parts, testnas.NFSClient)
 	tr := nodes[parts-1]
 	startPoller(t, tr.stored(), parts)
-	tr.must(awaitReload(tr.Process))
 	tr.sweepSaves(parts, stride, func(s save, step int) bool {
 		for i, other := range nodes[:parts-1] {
 			other.saveDespiteFault(s, i+1)

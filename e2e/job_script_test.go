@@ -94,7 +94,6 @@ func (n *node) scriptDaemon(ts *testscript.TestScript, _ bool, args []string) {
 	if args[0] == "restart" {
 		ts.Check(n.Process.Stop())
 		ts.Check(n.Process.Start())
-		ts.Check(awaitReload(n.Process))
 		return
 	}
 	old, err := n.WaitServing(0)

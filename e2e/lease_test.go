@@ -27,7 +27,6 @@ func TestLeaseSurvivesRestartsAndExpires(t *testing.T) {
 		"a crash": func() { n.Replace(syscall.SIGKILL) },
 		"a kill":  func() { n.Kill(); n.Start() },
 	} {
-		n.must(awaitReload(n.Process))
 		restart()
 		if leases := n.Status("set@leased").Leases; len(leases) != 1 || leases[0].ID != "my job/1" || !leases[0].Expires.Equal(expires) {
 			t.Fatalf("after %s the leases are %+v", how, leases)

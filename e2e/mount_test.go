@@ -35,6 +35,7 @@ func TestMountStopsOnSignalsAndClearsADeadMount(t *testing.T) {
 			d.Start()
 		}
 		d.Kill()
+		_ = syscall.Statfs(d.Mount, new(syscall.Statfs_t)) // this waits for the kernel to end the connection, and may be aborted by that
 		if err := syscall.Statfs(d.Mount, new(syscall.Statfs_t)); !errors.Is(err, syscall.ENOTCONN) {
 			t.Fatalf("a kill left no dead mount: %v", err)
 		}

@@ -114,8 +114,7 @@ func (r *upkeepRig) daemon(ts *testscript.TestScript, args []string) {
 		err = r.process.Stop()
 	case "restart":
 		ts.Check(r.process.Stop())
-		ts.Check(r.process.Start())
-		err = awaitReload(r.process)
+		err = r.process.Start()
 	case "crash":
 		var old int
 		old, err = r.process.WaitServing(0)

@@ -1,10 +1,7 @@
 package e2e
 
 import (
-	"fmt"
-	"os"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
@@ -58,22 +55,8 @@ func awaitLogLine(t testing.TB, d *harness.Daemon, phrase string, times int) {
 // reloadAndWait returns once a good configuration is in force.
 func reloadAndWait(t testing.TB, d *harness.Daemon, config string) {
 	t.Helper()
-	d.Config = config
-	succeed(t, os.WriteFile(d.ConfigPath(), []byte(config), 0o644), awaitReload(d.Process))
-}
-
-// awaitReload has the configuration read again. A daemon does that only after it has told its supervisor that
-// it is ready, which comes later than its socket's first answer, and without which a crash gets no successor.
-func awaitReload(p *harness.Process) error {
-	reloads := func() int { return strings.Count(p.Log(), "reloaded the configuration") }
-	before := reloads()
-	if err := p.Signal(syscall.SIGHUP); err != nil {
-		return err
-	}
-	for start := time.Now(); reloads() == before; time.Sleep(5 * time.Millisecond) {
-		if time.Since(start) > patience {
-			return fmt.Errorf("no reload within %v:\n%s", patience, p.Log())
-		}
-	}
-	return nil
+	const reloaded = "reloaded the configuration"
+	before := strings.Count(d.Log(), reloaded)
+	d.For(t).Reload(config)
+	awaitLogLine(t, d, reloaded, before+1)
 }

@@ -63,7 +63,7 @@ func mountFinding(dir string) Finding {
 	switch {
 	case errors.Is(err, fs.ErrPermission):
 		return Finding{Level: Fail, Detail: cause(err), Fix: "let users search the directories above it, and run the daemon as root"}
-	case errors.Is(err, syscall.ENOTCONN):
+	case errors.Is(err, syscall.ENOTCONN), errors.Is(err, syscall.ECONNABORTED):
 		return Finding{Level: Fail, Detail: "the mount is dead", Fix: "run `" + handOverCommand + "`; the new process clears it"}
 	case err != nil || disk.Type != "FUSE":
 		return Finding{Level: Fail, Detail: "the daemon's mount is not visible here",
