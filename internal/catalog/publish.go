@@ -84,16 +84,11 @@ func (g *generation) writePublication(ctx context.Context, who source.Identity, 
 	})
 }
 
-// checkPlace leaves the check behind if the NAS hangs.
 func (g *generation) checkPlace(ctx context.Context, who source.Identity, dir string) error {
-	done := make(chan error, 1)
-	go func() { done <- publish.CheckPlace(who, g.source, dir) }()
-	select {
-	case err := <-done:
-		return err
-	case <-ctx.Done():
-		return ctx.Err()
-	}
+	_, err := g.c.publishing.do(ctx, who.UID, func() (publish.Result, error) {
+		return publish.Result{}, publish.CheckPlace(who, g.source, dir)
+	})
+	return err
 }
 
 // checkOutside returns nil if dir, which need not exist, lies neither in the version nor in the daemon's own directories.
