@@ -151,3 +151,14 @@ func TestUnpinDuringAHangHoldsUpNoLease(t *testing.T) {
 	n.nas.ClearFault()
 	n.must(n.await("unpin", unpinned))
 }
+
+func TestVerifyOfAVersionThatWasOnlyListedFindsNothingToCheck(t *testing.T) {
+	t.Parallel()
+	n := startNode(t, "hot_files = 0\n")
+	n.write("sets/set/v1/file", "data")
+	_, err := os.ReadDir(n.mounted("set"))
+	n.must(err)
+	n.Run("verify", "set@v1").Want(t, 3, "stage it first")
+	n.wantFile(n.mounted("set", "file"), "data")
+	n.until(func() error { return wantPhrases(n.Run("verify", "set@v1").Stdout, "1 file") })
+}

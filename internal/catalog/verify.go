@@ -26,11 +26,14 @@ func (c *Catalog) Verify(ctx context.Context, caller Caller, req api.VerifyReque
 	}
 	if g == nil {
 		_, err := c.describeAbsent(ctx, who, t)
-		return api.Verified{}, cmp.Or(err, fault.NotFound.Errorf("nothing of %s is on this node; stage it first", refOf(t.Name)))
+		return api.Verified{}, cmp.Or(err, nothingToVerify(t.Name))
 	}
 	defer g.release()
 	if err := g.guard.RequireAll(ctx, who, false); err != nil {
 		return api.Verified{}, err
+	}
+	if g.onlyListed() && !g.record().ordered() && !g.data.Damaged() {
+		return api.Verified{}, nothingToVerify(g.name)
 	}
 	if req.Source || req.Repair {
 		var cancel context.CancelFunc
@@ -57,6 +60,10 @@ func (c *Catalog) Verify(ctx context.Context, caller Caller, req api.VerifyReque
 		result.Problems = append(result.Problems, api.Problem{Path: text.Raw(p.Path), Problem: text.Raw(p.What), Repaired: p.Repaired})
 	}
 	return result, cause(ctx, err)
+}
+
+func nothingToVerify(name source.Name) error {
+	return fault.NotFound.Errorf("nothing of %s is on this node; stage it first", refOf(name))
 }
 
 // leaveDamageToUser lets whoever only asked to check see the damage, and repair it, before a sweep does.
