@@ -124,6 +124,18 @@ func TestSlowSpreadFromEveryNodeAtOnce(t *testing.T) {
 	wantSame(t, "the bytes on a node that is not in the list", pool.Nodes[3].Status("big@v1").LocalBytes, 0)
 }
 
+func TestSlowReleaseReachesALeadOutsideTheList(t *testing.T) {
+	t.Parallel()
+	pool, _ := startSpreadPool(t)
+	lead := pool.Nodes[3]
+	lead.RunAs(testpool.User(), "stage", "big@v1", "--spread=node[1-3]", "--lease", "train").Want(t, 0)
+	wantSame(t, "the lead's leases", len(lead.Status("big@v1").Leases), 1)
+	pool.Nodes[0].RunAs(testpool.User(), "release", "train").Want(t, 0)
+	for _, node := range pool.Nodes {
+		wantSame(t, node.Name+"'s leases", len(node.Status("big@v1").Leases), 0)
+	}
+}
+
 func TestSlowSpreadNamesWhatFails(t *testing.T) {
 	t.Parallel()
 	pool, _ := startSpreadPool(t)

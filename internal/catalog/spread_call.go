@@ -59,6 +59,8 @@ type spreadCall struct {
 	Job        string   `json:"job,omitempty"` // in a release: the lease stays while this job has a step on the node
 	Components []string `json:"components,omitempty"`
 
+	// Lead, when the shares are kept, names the node that asks if that is not among Nodes. It has the lease too.
+	Lead string `json:"lead,omitempty"`
 	// Reason is why the shares are given back.
 	Reason text.Raw `json:"reason,omitempty"`
 }
@@ -66,7 +68,8 @@ type spreadCall struct {
 // id is the same in all the steps of a spread.
 func (call *spreadCall) id() string {
 	request := *call
-	request.Step, request.ToAll, request.Reason = "", false, ""
+	request.Step, request.ToAll = "", false
+	request.Lead, request.Reason = "", ""
 	encoded, _ := json.Marshal(request) // it came as JSON
 	sum := sha256.Sum256(encoded)
 	return hex.EncodeToString(sum[:16])

@@ -3,6 +3,7 @@ package catalog
 import (
 	"cmp"
 	"context"
+	"slices"
 	"sync"
 
 	"stagefs/internal/spread"
@@ -33,6 +34,9 @@ func (c *Catalog) lead(ctx context.Context, call spreadCall, share spread.Share,
 func (c *Catalog) leadSteps(ctx context.Context, call spreadCall, share spread.Share, shared *sharedCall) error {
 	for _, step := range []spreadStep{beginStep, prepareStep, takeStep, keepStep} {
 		call.Step = step
+		if step == keepStep && !slices.Contains(share.Nodes, share.Node) {
+			call.Lead = share.Node
+		}
 		for done := false; !done; {
 			var err error
 			done, err = c.askEverywhere(ctx, call, share)

@@ -44,6 +44,9 @@ func (c *Catalog) keepLease(call spreadCall) error {
 	}
 	c.mu.Lock()
 	lasts := c.leases.KeepSpread(key, id)
+	if lasts && call.Lead != "" {
+		c.leases.Get(key).AddOtherNodes(call.Lead)
+	}
 	c.leases.Restart(key, c.now())
 	c.mu.Unlock()
 	if !lasts {

@@ -53,8 +53,9 @@ type Lease struct {
 	Taken    time.Time     `json:"taken"`
 	Expires  time.Time     `json:"expires"`
 	Holds    []Hold        `json:"holds"`
-	// FormerNodes are those of the shares that a refresh has taken off the lease here. They still have it.
-	FormerNodes []string `json:"former_nodes,omitempty"`
+	// OtherNodes have the lease too, and are in none of its shares: they have led a spread
+	// from outside its list, or a refresh has taken their share off the lease here.
+	OtherNodes []string `json:"former_nodes,omitempty"`
 }
 
 // Hold is one generation of a lease.
@@ -99,7 +100,7 @@ func OfShare(share spread.Share) Scope { return Scope{Share: share, Exclude: []t
 
 // SpreadOver returns the nodes that were asked to take the lease together with this one.
 func (l *Lease) SpreadOver() (nodes []string) {
-	nodes = slices.Clone(l.FormerNodes)
+	nodes = slices.Clone(l.OtherNodes)
 	for _, hold := range l.Holds {
 		for _, scope := range hold.Scopes {
 			nodes = append(nodes, scope.Share.Nodes...)
@@ -107,6 +108,11 @@ func (l *Lease) SpreadOver() (nodes []string) {
 	}
 	slices.Sort(nodes)
 	return slices.Compact(nodes)
+}
+
+// AddOtherNodes has a release reach these nodes too.
+func (l *Lease) AddOtherNodes(nodes ...string) {
+	l.OtherNodes = slices.Compact(slices.Sorted(slices.Values(slices.Concat(l.OtherNodes, nodes))))
 }
 
 // HoldsRoom reports whether the lease holds room for any of the scope's files.
@@ -174,7 +180,7 @@ func (l *Lease) moveHold(h *Hold, to Hold) {
 			s.FittedBelow = 0 // a serial of the old generation
 			left = append(left, s)
 		} else {
-			l.FormerNodes = slices.Compact(slices.Sorted(slices.Values(slices.Concat(l.FormerNodes, s.Share.Nodes))))
+			l.AddOtherNodes(s.Share.Nodes...)
 		}
 	}
 	h.Generation, h.Sheds, h.UnmeasuredBy, h.Scopes = to.Generation, to.Sheds, to.UnmeasuredBy, left
