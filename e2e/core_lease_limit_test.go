@@ -1,10 +1,12 @@
 package e2e
 
 import (
+	"fmt"
 	"testing"
 	"time"
 
 	"stagefs/internal/api"
+	"stagefs/internal/testkit/harness"
 	"stagefs/internal/testkit/testenv"
 )
 
@@ -26,4 +28,35 @@ func TestLeaseLimitCountsAllVersionsOfARefresh(t *testing.T) {
 			n.wantStates(api.Ready, residents...)
 		})
 	}
+}
+
+func TestLeaseLimitAdmitsOneOfManyRequestsAtOnce(t *testing.T) {
+	testenv.NeedRoot(t)
+	t.Parallel()
+	const requests = 6
+	n := startNode(t, "[users]\nmax_leased = \"150kB\"\n")
+	var commands []harness.Command
+	for i := range requests {
+		dataset := fmt.Sprint("set", i)
+		n.write("sets/"+dataset+"/v1/file", noise(1, 100_000))
+		command := n.Command("stage", dataset+"@v1", "--expect", n.stage(dataset).Digest, "--lease", dataset)
+		command.User = &labOwner
+		commands = append(commands, command)
+	}
+	var exits []<-chan error
+	for _, command := range commands {
+		_, exited := n.spawn(command)
+		exits = append(exits, exited)
+	}
+	var admitted, leases int
+	for _, exited := range exits {
+		if n.await("a stage", exited) == nil {
+			admitted++
+		}
+	}
+	for i := range requests {
+		leases += len(n.status(fmt.Sprint("set", i)).Leases)
+	}
+	wantSame(t, "requests that succeeded", admitted, 1)
+	wantSame(t, "leases", leases, 1)
 }

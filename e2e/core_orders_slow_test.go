@@ -304,3 +304,22 @@ func TestSlowRequestIsResumedWholeAfterItsIndexIsLost(t *testing.T) {
 	n.WaitState("quick@v1", api.Ready)
 	n.WaitState("slow@v1", api.Ready)
 }
+
+func TestSlowRequestOutlastsAnIndexThatIsLostInAnOutage(t *testing.T) {
+	t.Parallel()
+	n := startNode(t, "hot_files = 0\nmiss_timeout = \"200ms\"\n")
+	n.must(smallFiles.Write(n.source("set", "dir")))
+	n.nas.SetFault(testnas.Fault{Errno: syscall.EIO, Ops: []testnas.Op{testnas.Read}})
+	t.Cleanup(n.nas.ClearFault)
+	n.OK("stage", "set@v1", "--no-wait")
+	n.Stop()
+	n.must(os.RemoveAll(filepath.Join(n.CacheDir, "index")))
+
+	n.nas.SetFault(testnas.Fault{Errno: syscall.EIO})
+	n.Start()
+	n.waitMetric(0, "stagefs_source_up")
+	time.Sleep(time.Second) // for the sweep that replaces what is lost
+	n.nas.ClearFault()
+	n.waitMetric(1, "stagefs_source_up")
+	n.WaitState("set@v1", api.Ready)
+}

@@ -181,16 +181,21 @@ func (g *generation) leaseIsServedLocked(key lease.Key) bool {
 	return len(scopes) > 0 && !slices.ContainsFunc(scopes, func(scope lease.Scope) bool { return !isComplete(scope) })
 }
 
-func (g *generation) applyCancelLocked(plan cancelPlan, why error) {
-	for _, t := range plan.tasks {
+// withdrawTasksLocked ends tasks and a run, which may be nil, so that no sweep resumes the tasks' requests on g.
+func (g *generation) withdrawTasksLocked(tasks []*task, r *run, why error) {
+	for _, t := range tasks {
 		t.filling.callOff(why)
 		g.removeRequestLocked(t.request)
 	}
+	if r != nil {
+		r.cancel()
+	}
+}
+
+func (g *generation) applyCancelLocked(plan cancelPlan, why error) {
+	g.withdrawTasksLocked(plan.tasks, plan.run, why)
 	for _, request := range plan.interrupted {
 		g.removeRequestLocked(request)
-	}
-	if plan.run != nil {
-		plan.run.cancel()
 	}
 	if plan.recorded || plan.run != nil {
 		g.rec.Wanted = false

@@ -117,6 +117,7 @@ type Catalog struct {
 	drainCommands atomic.Int32
 
 	evicting, creating, noting sync.Mutex
+	measuring                  sync.Mutex // from a check of max_leased to the record of its verdict
 	leaseFiles                 lease.Files
 
 	mu       sync.Mutex
@@ -130,11 +131,8 @@ type Catalog struct {
 	leasings map[*leasing]bool // of the requests in progress
 	// promised has the items that have passed max_leased and will be leased once they are staged, with their requests.
 	promised map[*item]*request
-	asking   map[string]int  // how many requests are in progress, by their ID
-	resuming map[string]bool // the IDs of those that a sweep has resumed
+	carriers carriers
 	lastFill uint64
-	// inTransit counts, by request, the entries that are on their way from a lost generation to its successor.
-	inTransit map[string]int
 	// preparations has the stage requests that have no tasks yet.
 	preparations map[*request]*preparation
 	// departed sums the counters of the versions that are gone, so that those of a source never fall.
@@ -155,8 +153,7 @@ func Open(ctx context.Context, opt Options) (*Catalog, error) {
 	c.ctx, c.cancel = context.WithCancel(context.WithoutCancel(ctx))
 	c.config.Store(&opt.Config)
 	c.preparations = map[*request]*preparation{}
-	c.asking, c.resuming = map[string]int{}, map[string]bool{}
-	c.inTransit = map[string]int{}
+	c.carriers = carriers{}
 	c.cutOff = map[string]bool{}
 	c.rulesApplied = map[string]*config.Config{}
 	opt.Sources.HasVersionUnder = c.hasVersionUnder
@@ -272,9 +269,14 @@ func (c *Catalog) generation(id uint32) *generation {
 }
 
 // generations returns all generations, oldest first.
-func (c *Catalog) generations() (list []*generation) {
+func (c *Catalog) generations() []*generation {
+	return c.generationsWhere(func(*generation) bool { return true })
+}
+
+// generationsWhere returns those that pick accepts, oldest first.
+func (c *Catalog) generationsWhere(pick func(*generation) bool) (list []*generation) {
 	for _, value := range c.byID.Range {
-		if g, ok := value.(*generation); ok {
+		if g, ok := value.(*generation); ok && pick(g) {
 			list = append(list, g)
 		}
 	}

@@ -121,8 +121,11 @@ func (c *Catalog) victimsOf(ctx context.Context, who source.Identity, t target) 
 
 // versionsMeant returns a target's generation, or all those of unversioned data, oldest first.
 func (c *Catalog) versionsMeant(t target) []*generation {
-	return slices.DeleteFunc(c.versionsOf(t.Dataset), func(g *generation) bool { return t.Version != "" && g.name != t.Name })
+	return slices.DeleteFunc(c.versionsOf(t.Dataset), t.passesOver)
 }
+
+// passesOver reports whether a target names another version of g's dataset.
+func (t target) passesOver(g *generation) bool { return t.Version != "" && g.name != t.Name }
 
 // mayEvict returns nil if nothing holds g but, perhaps, staging that who may call off.
 func (g *generation) mayEvict(who source.Identity) error {
@@ -160,10 +163,7 @@ func (g *generation) stopStaging(ctx context.Context, who source.Identity) {
 		held, isHeld := errors.AsType[*lifecycle.HeldError](c.table.CanRetire(lifecycle.Evicted, g.id))
 		onlyWork := isHeld && held.By == lifecycle.ByWork
 		if onlyWork && g.stoppableLocked(who) {
-			g.callOff(errCalledOff)
-			for _, t := range g.tasks {
-				g.removeRequestLocked(t.request) // or a sweep may resume it before the eviction
-			}
+			g.withdrawTasksLocked(g.tasks, g.run, errCalledOff)
 		}
 		c.mu.Unlock()
 		if !onlyWork || !delay.Sleep(ctx, 5*time.Millisecond) {

@@ -173,8 +173,9 @@ func attendAll(ctx context.Context, tasks []*task, started func()) {
 	group.Wait()
 }
 
+// hasFailed is false for a generation that is lost, whose successor takes its orders over.
 func (t *task) hasFailed() bool {
-	return t.err != nil && !errors.Is(t.err, cache.ErrNoRoom) && !interrupted(t.err)
+	return t.err != nil && !errors.Is(t.err, cache.ErrNoRoom) && !interrupted(t.err) && !t.g.data.Lost()
 }
 
 // attend waits for a run that serves the task, and returns its outcome.
@@ -245,12 +246,12 @@ func (c *Catalog) giveUp(short []*task, err error) error {
 		switch {
 		case t.looking && !t.run.looking: // the run's own tasks conclude it
 		case t.looking:
-			t.run.conclude(&t.order, nil, true)
+			t.run.conclude(nil, true)
 		case is[*calledOffError](err) || errors.Is(err, lifecycle.ErrOvertaken): // that has ended the order of the one version that it is about
 		case noRoom || fault.Of(err) == fault.Permission:
-			t.run.conclude(&t.order, err, true)
+			t.run.conclude(err, true)
 		default: // the request's own fault, which says nothing about the version
-			t.run.conclude(&t.order, context.Canceled, true)
+			t.run.conclude(context.Canceled, true)
 		}
 		if noRoom {
 			c.layout.filled(t.g)

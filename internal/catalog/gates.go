@@ -172,7 +172,7 @@ func (c *Catalog) toRecheck(ctx context.Context, who source.Identity, ref text.R
 		t.Name = g.name
 		g.release()
 	}
-	versions := slices.DeleteFunc(c.generationsOf(t.Dataset), func(g *generation) bool { return t.Version != "" && g.name != t.Name })
+	versions := slices.DeleteFunc(c.generationsOf(t.Dataset), t.passesOver)
 	if len(versions) > 0 {
 		return versions, nil
 	}

@@ -40,7 +40,7 @@ func (q *request) unmeasured(it *item) string {
 	if !q.leaseIsLimited() || it.gen.frozen() {
 		return ""
 	}
-	return q.id
+	return q.wish.request
 }
 
 // checkLeaseLimit returns a LimitError if the user would lease too much with all the request's
@@ -53,7 +53,7 @@ func (q *request) checkLeaseLimit(blamed *item, items []*item) error {
 	c.mu.Lock()
 	counted := slices.DeleteFunc(slices.Clone(items), func(it *item) bool { return it.overLimit && it != blamed })
 	for _, it := range counted {
-		leasedBeforeInterruption := c.leases.UnmeasuredBy(key, lifecycle.Name(it.gen.name)) == q.id
+		leasedBeforeInterruption := c.leases.UnmeasuredBy(key, lifecycle.Name(it.gen.name)) == q.wish.request
 		it.newlyLeased = it.newlyLeased || !c.table.HasLease(it.gen.id, key) || leasedBeforeInterruption
 	}
 	c.mu.Unlock()
@@ -66,20 +66,22 @@ func (q *request) checkLeaseLimit(blamed *item, items []*item) error {
 
 // settleLeaseLimit is checkLeaseLimit for an item whose listing is complete. Once that has passed, no version that grows later can displace it.
 func (q *request) settleLeaseLimit(it *item, items []*item) error {
+	if !q.leaseIsLimited() {
+		return nil
+	}
+	c, key := q.c, q.wish.lease
+	c.measuring.Lock()
+	defer c.measuring.Unlock()
 	bytes := it.leasedBytes()
-	if err := q.checkLeaseLimit(it, items); err != nil || !q.leaseIsLimited() {
+	if err := q.checkLeaseLimit(it, items); err != nil {
 		return err
 	}
 	it.acceptedBytes.Store(&bytes)
-	c, key, name := q.c, q.wish.lease, lifecycle.Name(it.gen.name)
 	c.mu.Lock()
 	if it.deferred {
 		c.promised[it] = q
 	}
-	isNews := c.table.HasLease(it.gen.id, key) && c.leases.UnmeasuredBy(key, name) == q.id
-	if isNews {
-		c.leases.Get(key).Hold(name).UnmeasuredBy = ""
-	}
+	isNews := c.table.HasLease(it.gen.id, key) && c.leases.SetMeasured(key, lifecycle.Name(it.gen.name), q.wish.request)
 	c.mu.Unlock()
 	if isNews {
 		_ = c.saveLease(key) // the lease loop tries again

@@ -40,7 +40,7 @@ func (c *Catalog) orphans() (list []orphan) {
 	defer c.mu.Unlock()
 	for l := range c.leases.All {
 		for _, h := range l.Holds {
-			if h.UnmeasuredBy == "" || c.asking[h.UnmeasuredBy] > 0 {
+			if h.UnmeasuredBy == "" || c.carriers.hasClient(h.UnmeasuredBy) {
 				continue
 			}
 			if g := c.currentLocked(source.Name(h.Name())); g != nil {
@@ -57,12 +57,12 @@ func (c *Catalog) settleOrphan(o orphan, refusal error) {
 	name := lifecycle.Name(o.g.name)
 	var withdrawn []*generation
 	c.mu.Lock()
-	isOrphan := c.leases.UnmeasuredBy(o.key, name) == o.request && c.asking[o.request] == 0
+	isOrphan := c.leases.UnmeasuredBy(o.key, name) == o.request && !c.carriers.hasClient(o.request)
 	if isOrphan && refusal != nil {
 		o.g.unleaseLocked(o.key, refusal)
 		withdrawn = c.withdrawLocked(o.request, true)
 	} else if isOrphan {
-		c.leases.Get(o.key).Hold(name).UnmeasuredBy = ""
+		c.leases.SetMeasured(o.key, name, o.request)
 	}
 	c.mu.Unlock()
 	flushAll(withdrawn)

@@ -59,7 +59,7 @@ func (l *datasetLayout) replace(lost *generation) {
 	c.mu.Lock()
 	rec := lost.rec
 	// A request in progress starts over by itself.
-	inherited := slices.DeleteFunc(slices.Clone(rec.Requests), func(e requestEntry) bool { return c.asking[e.Request] > 0 })
+	inherited := slices.DeleteFunc(slices.Clone(rec.Requests), func(e requestEntry) bool { return c.carriers.hasClient(e.Request) })
 	c.mu.Unlock()
 	wasStaged := rec.Wanted || lost.frozen()
 	if c.retire(lifecycle.Lost, lost) != nil || rec.Pending || !wasStaged && len(inherited) == 0 {
@@ -68,7 +68,7 @@ func (l *datasetLayout) replace(lost *generation) {
 	c.countInTransit(inherited, 1)
 	c.spawn(func(ctx context.Context) {
 		defer c.countInTransit(inherited, -1)
-		ch, err := c.choose(ctx, wish{who: rec.StagedBy, purpose: lifecycle.Inspect}, lost.target())
+		ch, err := c.chooseOnceUp(ctx, wish{who: rec.StagedBy, purpose: lifecycle.Inspect}, lost.target())
 		if err != nil {
 			return
 		}
@@ -81,6 +81,16 @@ func (l *datasetLayout) replace(lost *generation) {
 			c.fillLater(ch.gen, c.lastOrder(&rec))
 		}
 	})
+}
+
+// chooseOnceUp is choose, repeated for as long as the source is down.
+func (c *Catalog) chooseOnceUp(ctx context.Context, w wish, t target) (*choice, error) {
+	for {
+		ch, err := c.choose(ctx, w, t)
+		if !unavailable(err) || !delay.Sleep(ctx, time.Second) {
+			return ch, err
+		}
+	}
 }
 
 // Version implements fusefs.Namespace.

@@ -35,15 +35,15 @@ func (q *request) takeUpOrders() {
 	c := q.c
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.asking[q.id]++
-	c.callOffResumedLocked(q.id)
+	c.carriers.edit(q.wish.request, func(by *carrier) { by.clients++ })
+	c.callOffResumedLocked(q.wish.request)
 }
 
 func (c *Catalog) callOffResumedLocked(request string) {
-	if !c.resuming[request] {
+	if !c.carriers[request].resumed {
 		return
 	}
-	for _, g := range c.generations() {
+	for _, g := range c.atWorkLocked() {
 		for _, t := range g.tasks {
 			if t.resumed && t.request == request {
 				t.filling.callOff(context.Canceled)
@@ -58,14 +58,11 @@ func (q *request) handOverOrders(outcome error) {
 	var changed []*generation
 	var measured bool
 	c.mu.Lock()
-	c.asking[q.id]--
-	wasLast := c.asking[q.id] == 0
-	if wasLast {
-		delete(c.asking, q.id)
-	}
+	c.carriers.edit(q.wish.request, func(by *carrier) { by.clients-- })
+	wasLast := !c.carriers.hasClient(q.wish.request)
 	if wasLast && hasVerdict {
-		measured = c.leases.SetMeasured(q.wish.lease, q.id)
-		changed = c.withdrawLocked(q.id, outcome != nil)
+		measured = c.leases.SetAllMeasured(q.wish.lease, q.wish.request)
+		changed = c.withdrawLocked(q.wish.request, outcome != nil)
 	}
 	c.mu.Unlock()
 	flushAll(changed)
@@ -102,7 +99,7 @@ func (c *Catalog) abandonOrders(tasks []*task) {
 func (c *Catalog) withdrawOrders(request string, failed bool) {
 	var changed []*generation
 	c.mu.Lock()
-	if c.asking[request] == 0 {
+	if !c.carriers.hasClient(request) {
 		changed = c.withdrawLocked(request, failed)
 	}
 	c.mu.Unlock()
@@ -113,7 +110,7 @@ func (c *Catalog) withdrawOrders(request string, failed bool) {
 // It returns the generations whose records have changed.
 func (c *Catalog) withdrawLocked(request string, failed bool) (changed []*generation) {
 	c.callOffResumedLocked(request)
-	for _, g := range c.generations() {
+	for _, g := range c.atWorkLocked() {
 		hadEntry := g.removeRequestLocked(request)
 		if hadEntry {
 			changed = append(changed, g)
@@ -123,6 +120,11 @@ func (c *Catalog) withdrawLocked(request string, failed bool) (changed []*genera
 		}
 	}
 	return changed
+}
+
+// atWorkLocked returns the generations that are being filled, or are to be for a request.
+func (c *Catalog) atWorkLocked() []*generation {
+	return c.generationsWhere(func(g *generation) bool { return g.run != nil || len(g.tasks)+len(g.rec.Requests) > 0 })
 }
 
 func (g *generation) runIsWantedLocked(butFor string) bool {
@@ -167,10 +169,9 @@ func (c *Catalog) interruptedRequests() (requests []string, orders map[string][]
 	orders = map[string][]laterOrder{}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for _, g := range c.generations() {
+	for _, g := range c.atWorkLocked() {
 		for _, e := range g.rec.Requests {
-			carriedOut := c.asking[e.Request] > 0 || c.resuming[e.Request]
-			if carriedOut || c.inTransit[e.Request] > 0 || c.table.State(g.id) == lifecycle.Dormant {
+			if c.carriers.inHand(e.Request) || c.table.State(g.id) == lifecycle.Dormant {
 				continue
 			}
 			if orders[e.Request] == nil {
@@ -187,11 +188,7 @@ func (c *Catalog) interruptedRequests() (requests []string, orders map[string][]
 func (c *Catalog) setResuming(request string, resuming bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if resuming {
-		c.resuming[request] = true
-	} else {
-		delete(c.resuming, request)
-	}
+	c.carriers.edit(request, func(by *carrier) { by.resumed = resuming })
 }
 
 // canResume is false while the source is down, and for a pause after a run that has met an outage.
@@ -214,10 +211,7 @@ func (c *Catalog) countInTransit(entries []requestEntry, change int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, e := range entries {
-		c.inTransit[e.Request] += change
-		if c.inTransit[e.Request] == 0 {
-			delete(c.inTransit, e.Request)
-		}
+		c.carriers.edit(e.Request, func(by *carrier) { by.inTransit += change })
 	}
 }
 
@@ -234,7 +228,7 @@ func (t *task) supersededLocked() bool {
 	if t.request == "" {
 		return t.resumed && !rec.Wanted
 	}
-	return t.resumed && (!rec.hasRequest(t.request) || t.g.c.asking[t.request] > 0)
+	return t.resumed && (!rec.hasRequest(t.request) || t.g.c.carriers.hasClient(t.request))
 }
 
 // awaitClient gives a client that a restart has cut off the time to take up its request, and perhaps to be refused.

@@ -193,7 +193,7 @@ func (r *run) carryOut() {
 	case errors.Is(err, cache.ErrNoRoom): // its tasks go on to make room, or conclude it
 	case err != nil:
 		r.markIfOversize(&r.order, false)
-		r.conclude(&r.order, err, g.data.Totals().LocalBytes > localBefore)
+		r.conclude(err, g.data.Totals().LocalBytes > localBefore)
 	default:
 		r.succeed(wasFrozen)
 	}
@@ -244,19 +244,19 @@ func (r *run) succeed(wasFrozen bool) {
 	g.endOutagePause()
 	g.fetcher.Release()
 	g.setFitted(r.filter)
-	r.conclude(&r.order, nil, true)
+	r.conclude(nil, true)
 	c.layout.filled(g)
 	// The first read of an archive that was only looked at must reach the daemon, to be told from a look.
 	g.view.Changed(justFrozen && !g.record().LookedAt)
 }
 
-// conclude records how an attempt to fill the generation ended for an order, once for all who shared the run.
-func (r *run) conclude(o *order, err error, progressed bool) {
+// conclude records how an attempt to fill the generation ended, once for all who shared the run.
+func (r *run) conclude(err error, progressed bool) {
 	r.concluded.Do(func() {
 		g, c := r.g, r.g.c
 		g.touch()
 		if !unavailable(err) {
-			g.endLastOrder(o)
+			g.endLastOrder(&r.order)
 		}
 		calledOff := errors.Is(err, context.Canceled)
 		if err != nil && !calledOff {

@@ -134,7 +134,7 @@ func (p *part) giveBack(reason text.Raw) {
 	p.q.cancel()
 	<-p.q.done
 	p.detach() // so that a client who leaves later cannot take the lease again
-	p.q.c.withdrawOrders(p.q.id, true)
+	p.q.c.withdrawOrders(p.q.wish.request, true)
 	p.q.c.giveBackLease(p.call, reason)
 }
 

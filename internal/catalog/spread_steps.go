@@ -124,7 +124,7 @@ func (c *Catalog) giveBackPart(ctx context.Context, call spreadCall) error {
 	if err != nil {
 		return err
 	}
-	c.withdrawOrders(q.id, true)
+	c.withdrawOrders(q.wish.request, true)
 	return nil
 }
 

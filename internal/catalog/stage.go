@@ -27,7 +27,6 @@ const (
 type request struct {
 	c *Catalog
 	api.StageRequest
-	id          string // see identify
 	wish        wish
 	filter      stager.Filter // its patterns and its list; each item adds its path
 	releaseList func()
@@ -117,8 +116,7 @@ func (c *Catalog) newRequest(ctx context.Context, caller Caller, req api.StageRe
 		q.leasing = &leasing{terms: terms, warn: func(err error) { q.warn("%v", err) }, workDir: workDirOf(caller.PID)}
 		q.wish.lease = terms.Key()
 	}
-	q.id = q.identify()
-	q.wish.request = q.id
+	q.wish.request = q.identify()
 	return q, err
 }
 

@@ -111,7 +111,7 @@ func (q *request) task(ctx context.Context, it *item, all []*item) *task {
 		order: order{
 			who: q.wish.who, why: fmt.Sprintf("staged by user %d", q.wish.who.UID), job: true, partial: q.Partial, filter: it.filter,
 			walk: q.Refresh, verified: it.verified, listed: it.listed && it.filter.All(), fingerprint: it.fingerprint, digest: q.wish.digest,
-			agreement: q.agreement, request: q.id, leaseID: q.wish.lease.ID,
+			agreement: q.agreement, request: q.wish.request, leaseID: q.wish.lease.ID,
 		},
 		leasing: q.leasing,
 		watch:   q.leaseWatch(it, all),
@@ -181,7 +181,7 @@ func (q *request) present(ctx context.Context, it *item, check bool) error {
 // finish checks what has been staged, and only then switches and leases what waited for that.
 func (q *request) finish(ctx context.Context, items []*item) error {
 	for _, it := range items {
-		if err := cmp.Or(q.checkListing(ctx, it), it.gen.checkContent("", q.wish.digest), q.checkLeaseLimit(it, items)); err != nil {
+		if err := cmp.Or(q.checkListing(ctx, it), it.gen.checkContent("", q.wish.digest), q.settleLeaseLimit(it, items)); err != nil {
 			return err
 		}
 	}

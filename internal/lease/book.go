@@ -121,17 +121,23 @@ func (b *Book) UnmeasuredBy(key Key, name lifecycle.Name) string {
 	return ""
 }
 
-// SetMeasured records that a request has applied the limit to the holds that it made, and reports whether that is news.
-func (b *Book) SetMeasured(key Key, request string) (changed bool) {
+// SetMeasured records that a request has applied the limit to a hold that it made, and reports whether that is news.
+func (b *Book) SetMeasured(key Key, name lifecycle.Name, request string) (changed bool) {
+	if request == "" || b.UnmeasuredBy(key, name) != request {
+		return false
+	}
+	b.leases[key].Hold(name).UnmeasuredBy = ""
+	return true
+}
+
+// SetAllMeasured is SetMeasured for each of the lease's holds.
+func (b *Book) SetAllMeasured(key Key, request string) (changed bool) {
 	l := b.leases[key]
 	if l == nil {
 		return false
 	}
-	for i := range l.Holds {
-		if h := &l.Holds[i]; h.UnmeasuredBy == request {
-			h.UnmeasuredBy = ""
-			changed = true
-		}
+	for _, h := range l.Holds {
+		changed = b.SetMeasured(key, h.Name(), request) || changed
 	}
 	return changed
 }
