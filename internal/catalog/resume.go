@@ -65,10 +65,22 @@ func (q *request) handOverOrders(outcome error) {
 		changed = c.withdrawLocked(q.wish.request, outcome != nil)
 	}
 	c.mu.Unlock()
+	if is[*calledOffError](outcome) { // whoever called it off has removed an entry, and may not have saved that yet
+		changed = append(changed, q.generations()...)
+	}
 	flushAll(changed)
 	if measured {
 		_ = c.saveLease(q.wish.lease) // the lease loop tries again
 	}
+}
+
+func (q *request) generations() (list []*generation) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for _, it := range q.items {
+		list = append(list, it.gen)
+	}
+	return list
 }
 
 // leavesWork reports whether a request has ended without a verdict on its versions.
