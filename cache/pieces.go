@@ -249,7 +249,15 @@ func (g *Generation) Checkpoint() error {
 	if err != nil {
 		return err
 	}
-	return g.store.index.sync()
+	if err := g.store.index.sync(); err != nil {
+		return err
+	}
+	var added Totals
+	for _, p := range pieces {
+		added.add(p.adds, 1)
+	}
+	g.store.log.Debug("fetched data is durable", "generation", g.id, "files", added.LocalFiles)
+	return nil
 }
 
 // durable notes that a segment is wanted up to end, if it is the generation's own.

@@ -6,7 +6,9 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -279,17 +281,28 @@ func TestCrashOfPowerUnderAnImage(t *testing.T) {
 	n.must(checkColdTree(root, smallFiles))
 }
 
+// durableFiles counts the files that the debug log has called durable.
+func (n *node) durableFiles() (files int) {
+	n.t.Helper()
+	for _, line := range regexp.MustCompile(`"fetched data is durable" generation=\d+ files=(\d+)\n`).FindAllStringSubmatch(n.Log(), -1) {
+		count, err := strconv.Atoi(line[1])
+		n.must(err)
+		files += count
+	}
+	return files
+}
+
 func TestCrashOfPowerKeepsWhatWasDurable(t *testing.T) {
 	t.Parallel()
 	disk := harness.NewDisk(t, 128<<20)
-	n := newRootNode(t, harness.Options{CacheDir: disk.Dir + "/cache"})
+	n := newRootNode(t, harness.Options{Config: "log_level = \"debug\"\n", CacheDir: disk.Dir + "/cache"})
 	n.Start()
 	root := n.offer("half", smallFiles)
 	n.nas.SetFault(testnas.Fault{Hang: true, Ops: []testnas.Op{testnas.Read}, Prefix: "half/v1/" + smallFiles.Path(smallFiles.Files-1)})
 	n.must(n.tryStage(t.Context(), "half", api.StageRequest{NoWait: true}))
 	// Only one file hangs: several could take all of the run's slots before the others are copied.
 	harness.Eventually(t, "all other files to be local", func() bool { return n.Status("half@v1").LocalFiles == int64(smallFiles.Files-1) })
-	time.Sleep(3 * time.Second) // fetched data becomes durable each second, and nothing outside shows when
+	harness.Eventually(t, "them to be durable", func() bool { return n.durableFiles() == smallFiles.Files-1 })
 	n.cutPower(disk)
 	n.nas.ClearFault()
 	n.nas.Reset()
@@ -323,9 +336,10 @@ func TestCrashRecoveryDoesNotWaitForTheIndex(t *testing.T) {
 	n.wantServed("data", "sealed")
 	n.Stage("data@v1")
 	read := inBackground(func() error { return smallFiles.CheckAll(root) })
+	readEarly := len(read) > 0
 	// The kernel takes a lease away after 45 s, and giving it up then fails.
 	_, err = unix.FcntlInt(held.Fd(), unix.F_SETLEASE, unix.F_UNLCK)
-	if err != nil || len(read) > 0 {
+	if err != nil || readEarly {
 		t.Errorf("the index was opened before all that: %v", err)
 	}
 	n.must(n.await("the reader", read))
