@@ -71,7 +71,7 @@ func TestAccessWhenAPathIsSwappedDuringAWalk(t *testing.T) {
 	for engine, setting := range map[string]string{"uring": "auto", "threads": "threads"} {
 		t.Run(engine, func(t *testing.T) {
 			t.Parallel()
-			n := startAccessNode(t, fmt.Sprintf("engine = %q\nmiss_timeout = \"2s\"\n", setting))
+			n := startAccessNode(t, fmt.Sprintf("engine = %q\n", setting))
 			n.needEngine(engine)
 			n.write("scratch/private/dir/file", "SECRET")
 			n.write("scratch/private/dir/SECRET", "SECRET")

@@ -37,11 +37,21 @@ func TestAccessEndsWithAFormerPrimaryGroup(t *testing.T) {
 	testenv.NeedRoot(t)
 	t.Parallel()
 	n := startAccessNode(t, "recheck_after = \"100ms\"\n")
-	n.write("sets/lab/v1/file", "secret")
-	n.own("sets/lab/v1", 0o750)
 	// The user has no account, so the groups of the grant count only while a process has them.
-	member := harness.User{UID: 4107, GID: labGroup, Groups: []uint32{labGroup}}
-	n.RunAs(member, "stage", "lab@v1").Want(t, 0)
-	time.Sleep(1500 * time.Millisecond) // a grant stays in the ACL for a second at least
-	wantSame(t, "a former member's first read", labTry(harness.User{UID: 4107, GID: 4107}, "read", n.Path("lab/v1/file")), labRefused)
+	member, former := harness.User{UID: 4107, GID: labGroup, Groups: []uint32{labGroup}}, harness.User{UID: 4107, GID: 4107}
+	// The old grant rightly stands in for an answer that takes this long, so such a read proves nothing.
+	const standInAfter = time.Second
+	for _, dataset := range []string{"first", "second", "third"} {
+		n.write("sets/"+dataset+"/v1/file", "secret")
+		n.own("sets/"+dataset+"/v1", 0o750)
+		n.RunAs(member, "stage", dataset+"@v1").Want(t, 0)
+		time.Sleep(1500 * time.Millisecond) // a grant stays in the ACL for a second at least
+		began := time.Now()
+		got := labTry(former, "read", n.mounted(dataset, "file"))
+		if got == labRefused || time.Since(began) < standInAfter {
+			wantSame(t, "a former member's first read", got, labRefused)
+			return
+		}
+	}
+	t.Fatal("every read was admitted after a long wait")
 }

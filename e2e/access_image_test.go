@@ -49,10 +49,13 @@ func imageAccessTable(t *testing.T, pattern string) {
 		if !chosen.MatchString(c.name) || c.unmarked {
 			continue
 		}
-		c.run(n)
 		if qualifies.MatchString(c.name) && !needsGroupAtTopOnly.MatchString(c.name) {
+			c.run(n, "image")
 			n.wantImage(c.name)
-		} else if s := n.Status(c.name + "@v1"); s.Served == "image" || s.WhyNoImage == "" {
+			continue
+		}
+		c.run(n, servedAnyhow)
+		if s := n.Status(c.name + "@v1"); s.Served == "image" || s.WhyNoImage == "" {
 			t.Errorf("%s is served as %q, for the reason %q", c.name, s.Served, s.WhyNoImage)
 		}
 	}

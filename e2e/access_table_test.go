@@ -187,17 +187,24 @@ func accessTable(t *testing.T, sealed, unsealed, server string) {
 				if !chosen.MatchString(c.name) || c.unmarked && variant.name != "server" {
 					continue
 				}
-				sealed := c.run(n).Served == "sealed"
-				if variant.name == "sealed" && byModes.MatchString(c.name) && !sealed || variant.name == "unsealed" && sealed {
-					t.Errorf("%s: sealed is %v", c.name, sealed)
+				switch {
+				case variant.name == "unsealed":
+					c.run(n, "main")
+				case variant.name == "sealed" && byModes.MatchString(c.name):
+					c.run(n, "sealed")
+				default:
+					c.run(n, servedAnyhow)
 				}
 			}
 		})
 	}
 }
 
-// run compares the mount with the source at each stage of a version's life. Root reads in between, to fill the kernel's caches.
-func (c accessCase) run(n *node) api.Status {
+const servedAnyhow = ""
+
+// run compares the mount with the source at each stage of a version's life, and requires the way in which
+// that is served once it is ready. Root reads in between, to fill the kernel's caches.
+func (c accessCase) run(n *node, served string) {
 	c.build(n)
 	probes := c.probes(n)
 	warm := func() {
@@ -214,8 +221,11 @@ func (c accessCase) run(n *node) api.Status {
 	n.compareAccess("after root read it through", probes)
 	staged, err := n.Client.Stage(n.t.Context(), api.StageRequest{Refs: []text.Raw{text.Raw(c.name + "@v1")}}, nil)
 	n.must(err)
+	// A version gets its own mount only once the kernel has told of the probes' closes.
+	if served != servedAnyhow && staged.Versions[0].Served != served {
+		n.waitServed(c.name, served, "")
+	}
 	n.compareAccess("ready", slices.DeleteFunc(slices.Clone(probes), func(p accessProbe) bool { return p.user.UID != labOwner.UID }))
 	warm()
 	n.compareAccess("ready and warm", probes)
-	return staged.Versions[0]
 }

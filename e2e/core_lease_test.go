@@ -1,18 +1,19 @@
 package e2e
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"stagefs/internal/api"
+	"stagefs/internal/config"
 	"stagefs/internal/testkit/harness"
 	"stagefs/internal/testkit/testenv"
 )
@@ -154,20 +155,24 @@ func TestLeasedSplitStaysAsStaged(t *testing.T) {
 func TestEveryJobOfAnArrayLeasesAStagingVersion(t *testing.T) {
 	testenv.NeedRoot(t)
 	t.Parallel()
-	const jobs = 110
-	n := startNode(t, unsealedConfig+"[slurm]\nprolog_wait = \"200ms\"\n")
+	const jobs, atOnce = 110, 22
+	// A prolog that waits briefly for the data also gives up early on a busy daemon, so these wait long and are ended.
+	n := startNode(t, unsealedConfig+fmt.Sprintf("[slurm]\nprolog_wait = %q\n", config.MaxPrologWait))
 	path := n.offer("set", smallFiles)
 	_, release := n.holdReads(func(string, int64) bool { return true })
-	var prologs errgroup.Group
-	prologs.SetLimit(32)
-	for job := range jobs {
-		prologs.Go(func() error {
-			_, err := n.prologOf(1000+job, labOwner, "set@v1").Run()
-			return err
-		})
+	for started := 0; started < jobs; started += atOnce {
+		ctx, endPrologs := context.WithCancel(t.Context())
+		var prologs sync.WaitGroup
+		for job := started; job < started+atOnce; job++ {
+			prolog, err := n.prologOf(1000+job, labOwner, "set@v1").Cmd(ctx)
+			n.must(err)
+			n.must(prolog.Start())
+			prologs.Go(func() { _ = prolog.Wait() }) // it reports the kill
+		}
+		n.waitMetric(float64(started+atOnce), "stagefs_leases")
+		endPrologs()
+		prologs.Wait()
 	}
-	n.must(prologs.Wait())
-	n.waitMetric(jobs, "stagefs_leases")
 	wantSame(t, "leases", len(n.wantState(api.Staging, "set@v1").Leases), jobs)
 	n.RunAs(labOwner, "run", "set@v1", "--no-wait", "--", "true").Want(t, 0)
 	release()

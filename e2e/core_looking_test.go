@@ -128,7 +128,7 @@ func TestFirstReadOfAnArchiveDoesNotWaitForSealing(t *testing.T) {
 	// Sealing needs the reader's lookup to end. If the lookup waits for the sealing, that times out and is given up.
 	n.must(n.await("the reader", readInBackground(n.mounted("packed", "dir/file"), "data")))
 	harness.Eventually(t, "the archive to be sealed", func() bool {
-		if log := n.Log(); strings.Contains(log, "cannot seal") {
+		if log := n.Log(); strings.Contains(log, "cannot give a version its own, faster mount") {
 			t.Fatal("the sealing failed")
 		}
 		return n.Status("packed@v1").Served == "sealed"

@@ -217,12 +217,13 @@ func TestSlowInterruptedOrderOutlastsAnothersFailure(t *testing.T) {
 		"other content": {labOwner, []string{"--expect", strings.Repeat("0", 64)}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			n, _ := startWithSlowVersion(t, "miss_timeout = \"1s\"\n", 50)
+			n, _ := startWithSlowVersion(t, "", 50)
 			n.write("sets/slow/v1/last/private", "the owner's")
 			private := n.nas.BackingPath("sets/slow/v1/last/private")
 			n.must(os.Chown(private, int(labOwner.UID), int(labOwner.GID)), os.Chmod(private, 0o600))
 			n.nas.SetFault(testnas.Fault{Errno: syscall.EIO, Ops: []testnas.Op{testnas.Readdir}, Prefix: "sets/slow/v1/last"})
 			n.stageAs(labOwner, "slow@v1", "--no-wait")
+			reloadAndWait(t, n.Daemon, n.Config+"miss_timeout = \"1s\"\n") // only now, since it also bounds a stage's wait for the NAS
 			awaitLogLine(t, n.Daemon, "a version is not ready", 2)
 			n.nas.ClearFault()
 			n.RunAs(c.user, append([]string{"stage", "slow@v1"}, c.flags...)...) // how it fails depends on whether the order was resumed first

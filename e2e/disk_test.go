@@ -43,6 +43,18 @@ func fillInodes(dir string) error {
 	}
 }
 
+// wantHealthy waits out a check whose sync is slow, and accepts no other complaint.
+func (n *node) wantHealthy() {
+	n.t.Helper()
+	harness.Eventually(n.t, "the cache disk to answer", func() bool {
+		status, body, err := n.Get("/healthz")
+		if err != nil || status != http.StatusOK && !strings.Contains(body, "does not answer") {
+			n.t.Fatalf("/healthz answered %d %q (%v)", status, body, err)
+		}
+		return status == http.StatusOK
+	})
+}
+
 func TestDiskFilledBySomeoneElse(t *testing.T) {
 	t.Parallel()
 	for name, filler := range map[string]func(string) error{"blocks": fillBlocks, "inodes": fillInodes} {
@@ -79,7 +91,7 @@ func TestDiskFilledBySomeoneElse(t *testing.T) {
 			fill()
 			n.Run("stage", "large@v1").Want(t, 4, map[string]string{"blocks": " free, ", "inodes": "too few free inodes"}[name])
 			n.wantState(api.Ready, "pinned@v1")
-			n.wantHTTP("/healthz", http.StatusOK)
+			n.wantHealthy()
 			n.waitMetric(0, "stagefs_takeovers")
 
 			n.waitSuccessor(n.whileUnserved(fill))
@@ -110,11 +122,12 @@ func TestDiskFilledBySomeoneElse(t *testing.T) {
 func TestDiskThatFailsOutright(t *testing.T) {
 	t.Parallel()
 	disk := harness.NewDisk(t, 128<<20)
-	n := newRootNode(t, harness.Options{Config: "warm = false\nmiss_timeout = \"1s\"\n", CacheDir: disk.Dir + "/cache"})
+	n := newRootNode(t, harness.Options{Config: "warm = false\n", CacheDir: disk.Dir + "/cache"})
 	n.Start()
 	small, large := n.ready("small", smallFiles), n.ready("large", largeFiles)
 	n.offer("next", smallFiles)
-	n.wantHTTP("/healthz", http.StatusOK)
+	reloadAndWait(t, n.Daemon, n.Config+"miss_timeout = \"1s\"\n") // only now, since it also bounds a stage's wait for the NAS
+	n.wantHealthy()
 
 	disk.PowerCut()
 	n.wantHTTP("/healthz", http.StatusServiceUnavailable)
