@@ -278,7 +278,8 @@ func (s *supervisor) onExit(how outcome) {
 	s.drain()
 	c := s.child
 	s.child = nil
-	if c.ending && c.expected.signal == 0 {
+	announced := c.ending && c.expected.signal == 0
+	if announced {
 		how = c.expected
 	}
 	if c.ready {
@@ -289,7 +290,7 @@ func (s *supervisor) onExit(how outcome) {
 	case c.ready && how.code == RestartCode:
 		// Even if a stop was requested: it takes a successor to unmount.
 		log.Info("restarting the serving process as it asked")
-	case !s.everReady && s.stop == nil && !c.ending && how.code == panicCode && !s.retried:
+	case !s.everReady && s.stop == nil && !announced && how.code == panicCode && !s.retried:
 		// A panic is recorded, and the next start avoids its cause if that was the index.
 		s.retried = true
 		log.Warn("the serving process crashed as it started; trying once more")

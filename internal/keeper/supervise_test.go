@@ -2,6 +2,7 @@ package keeper
 
 import (
 	"fmt"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"strings"
@@ -315,4 +316,31 @@ func TestUpgrade(t *testing.T) {
 	r.unset("program")
 	r.unset("v1")
 	restartInto("v1 (deleted)")
+}
+
+// A tick may find a child dying before it is reaped. That says nothing of why it ends, as an announced code does.
+func TestFirstChildGetsASecondTryAfterAPanic(t *testing.T) {
+	for name, c := range map[string]struct {
+		before  func(*supervisor)
+		retried bool
+	}{
+		"reaped at once":     {func(*supervisor) {}, true},
+		"seen dying":         {func(s *supervisor) { s.expectEnd(killedBy(syscall.SIGKILL)) }, true},
+		"its code announced": {func(s *supervisor) { s.expectEnd(outcome{code: panicCode}) }, false},
+		"panicked before":    {func(s *supervisor) { s.retried = true }, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inbox, err := openInbox()
+			if err != nil {
+				t.Fatal(err)
+			}
+			defer inbox.close()
+			s := &supervisor{Supervision: Supervision{Log: slog.New(slog.DiscardHandler)}, inbox: inbox, child: &child{process: &os.Process{}}}
+			c.before(s)
+			s.onExit(outcome{code: panicCode})
+			if retried := !s.done; retried != c.retried {
+				t.Errorf("retried is %t, want %t", retried, c.retried)
+			}
+		})
+	}
 }
