@@ -194,6 +194,12 @@ func (m *members) version() uint64 {
 	return m.changes
 }
 
+// noteChangeLocked has new keepers told at once. They settle a roster sooner than an idle holder would look.
+func (m *members) noteChangeLocked() {
+	m.changes++
+	m.pool.Changed()
+}
+
 func (m *members) process(node string) uint64 {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -238,7 +244,7 @@ func (m *members) avoid(node string, d time.Duration, why error) (name string, n
 	if until := now.Add(d); until.After(known.avoid) {
 		known.avoid, known.trouble = until, why.Error()
 	}
-	m.changes++
+	m.noteChangeLocked()
 	return known.Name, news
 }
 
@@ -266,7 +272,7 @@ func (m *members) update(n *memberlist.Node, alive bool) {
 			delete(m.peers, node)
 		}
 	}
-	m.changes++
+	m.noteChangeLocked()
 }
 
 // gossipDelegate gives memberlist this node's meta, and takes its events.
