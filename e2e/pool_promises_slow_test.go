@@ -99,7 +99,7 @@ func TestSlowPoolThatTrustsOnlyPublications(t *testing.T) {
 	wantPooledFiles(t, stageTogether(t, pool.Nodes[1:], "data@v1")...)
 	wantSame(t, "bytes of a tree from a peer", other.Metric(receivedMetric), 0)
 
-	other.OK("evict", "data@v1")
+	(&node{Daemon: other.For(t), t: t}).evict("data@v1")
 	publishFrom(t, pool, holder, "data@v1", "--data")
 	wantPooledFiles(t, stageTogether(t, pool.Nodes[1:], "data@v1")...)
 	wantSame(t, "bytes of a publication from a peer", int64(other.Metric(receivedMetric)), pooledFiles.Bytes())

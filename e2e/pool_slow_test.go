@@ -255,7 +255,7 @@ func TestSlowPoolServesThePrologAndRules(t *testing.T) {
 	wantReadOnce(t, pool, 0)
 
 	ruled := pool.Add(testpool.NodeOptions{})
-	harness.Eventually(t, "three members", func() bool { return poolStatusOf(t, ruled.For(t)).States[api.MemberAlive] == 3 })
+	testpool.WaitMembers(t, pool.Nodes)
 	config, err := os.ReadFile(ruled.ConfigPath())
 	succeed(t, err)
 	config = fmt.Appendf(nil, "poll_interval = \"100ms\"\nsettle_time = 0\n%s\n[[rule]]\ndataset = \"data\"\n", config)

@@ -38,11 +38,19 @@ func (p crowdedPool) spread(flags ...string) harness.Result {
 	return p.Nodes[1].RunAs(testpool.User(), append([]string{"stage", "new@v1", "--spread", "node[1-3]", "--lease", "train"}, flags...)...)
 }
 
+// awaitNoLease is for after a failure, which is reported without the nodes that take seconds to give the lease back.
+func awaitNoLease(t *testing.T, ref string, nodes ...*testpool.Node) {
+	t.Helper()
+	for _, node := range nodes {
+		harness.Eventually(t, node.Name+" to lose the lease of "+ref, func() bool { return len(node.Status(ref).Leases) == 0 })
+	}
+}
+
 func (p crowdedPool) wantUntouched(nodes ...*testpool.Node) {
 	p.t.Helper()
+	awaitNoLease(p.t, "new@v1", nodes...)
 	for _, node := range nodes {
 		wantSame(p.t, "old@v1 on "+node.Name, node.Status("old@v1").State, api.Ready)
-		wantSame(p.t, "leases of new@v1 on "+node.Name, len(node.Status("new@v1").Leases), 0)
 	}
 }
 
@@ -59,7 +67,7 @@ func (p crowdedPool) wantSpread() {
 // stallLast keeps the last node at work, and returns once the others have filled their free room.
 func (p crowdedPool) stallLast() {
 	p.t.Helper()
-	p.Nodes[2].NAS.SetBandwidth(500_000)
+	p.Nodes[2].OK("limit", "--bwlimit", "50kB") // at which its free room takes minutes
 	p.spread("--no-wait").Want(p.t, 0)
 	for _, node := range p.Nodes[:2] {
 		harness.Eventually(p.t, node.Name+" to fill its free room", func() bool { return node.Status("new@v1").LocalBytes > 5<<20 })
@@ -129,9 +137,6 @@ func TestSlowSpreadEvictsNothingIfANodeDiesEarly(t *testing.T) {
 	p.stallLast()
 	p.Nodes[0].Replace(syscall.SIGKILL) // its successor must not resume the share by itself
 	p.Nodes[2].Kill()
-	for _, node := range p.Nodes[:2] {
-		harness.Eventually(t, node.Name+" to lose the lease", func() bool { return len(node.Status("new@v1").Leases) == 0 })
-	}
 	p.wantUntouched(p.Nodes[:2]...)
 }
 
@@ -140,11 +145,8 @@ func TestSlowSpreadEndsIfItsLeaderDies(t *testing.T) {
 	p := startCrowdedPool(t)
 	p.stallLast()
 	p.Nodes[1].Kill()
-	p.Nodes[2].NAS.SetBandwidth(0)
+	p.Nodes[2].OK("limit", "--bwlimit", "off")
 	time.Sleep(time.Minute)
-	for _, node := range p.Members() {
-		harness.Eventually(t, node.Name+" to lose the lease", func() bool { return len(node.Status("new@v1").Leases) == 0 })
-	}
 	p.wantUntouched(p.Members()...)
 }
 
@@ -152,7 +154,7 @@ func TestSlowSpreadEvictsOnceAllAgree(t *testing.T) {
 	t.Parallel()
 	p := startCrowdedPool(t)
 	p.stallLast()
-	p.Nodes[2].NAS.SetBandwidth(0)
+	p.Nodes[2].OK("limit", "--bwlimit", "off")
 	p.wantSpread()
 }
 
@@ -188,8 +190,7 @@ func TestSlowSpreadRefusesWhatPeersMayNotServe(t *testing.T) {
 		testpool.WaitMembers(t, pool.Nodes)
 		for _, node := range pool.Nodes {
 			node.RunAs(testpool.User(), "stage", "tree@v1", "--spread", "node[1-2]", "--lease", "train").Want(t, 2, "node node2: ", refusal)
-			wantSame(t, "leases on node1", len(pool.Nodes[0].Status("tree@v1").Leases), 0)
-			wantSame(t, "leases on node2", len(other.Status("tree@v1").Leases), 0)
+			awaitNoLease(t, "tree@v1", pool.Nodes...)
 		}
 	}
 }

@@ -218,7 +218,10 @@ func checkWideDirectory(t *testing.T, files int) {
 		wantSame(t, when+", the listing is the same", slices.Equal(listFrom(t, dir, 0), first), true)
 		t.Logf("%s, listed after %v", when, time.Since(began))
 	}
-	wantSame(t, "files", n.stage("d").Files, int64(files))
+	stage := n.Command("stage", "d@v1")
+	stage.Timeout = 10 * time.Minute // a million entries take one on a busy machine
+	harness.Run(t, stage).Want(t, 0)
+	wantSame(t, "files", n.status("d").Files, int64(files))
 	t.Logf("staged after %v", time.Since(began))
 	again("after stage")
 	n.Restart()

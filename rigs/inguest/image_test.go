@@ -86,7 +86,15 @@ func imageServes(t *testing.T, settings, backing string) {
 		}
 	}
 
-	must(t, "root", "stagefs", "evict", "small@v1")
+	// An image counts as in use if the kernel takes over a second to let go of it.
+	var evicted outcome
+	eventually(t, "the image is no longer in use", func() bool {
+		evicted = try(t, "root", "stagefs", "evict", "small@v1")
+		return evicted.code != 4
+	})
+	if evicted.code != 0 {
+		t.Fatalf("evicting the version: %+v", evicted)
+	}
 	shell(t, "systemctl stop stagefs")
 	if lines := mounts(t); len(lines) > 0 {
 		t.Errorf("mounted after stop: %q", lines)
