@@ -66,6 +66,7 @@ type View struct {
 	mended        atomic.Int64 // the sightings of damage that the kernel has been rid of
 	mending       sync.Mutex   // held by ForgetDamage, before mu
 	probing       sync.Mutex   // two questions whether the image is held would see each other
+	searching     sync.RWMutex // read-held while users are searched for, since a warming helper would be found as one
 
 	mu         sync.Mutex  // held while its mount is attached or detached
 	forgetting atomic.Bool // its holder is in forgetName
@@ -190,7 +191,7 @@ func (v *View) reconcile() error {
 		v.seal()
 	}
 	v.wasSealed.Store(v.Mode() == Sealed)
-	if v.data.Ready() && v.draft.Load() == nil && v.warmNext.Swap(false) && v.p.opt.Warm() {
+	if v.data.Ready() && v.draft.Load() == nil && v.warmNext.Load() {
 		v.startWarming()
 	}
 	return nil
@@ -297,6 +298,8 @@ func (v *View) CanDetach() error {
 	if v.goesInUse() {
 		return nil
 	}
+	v.searching.RLock()
+	defer v.searching.RUnlock()
 	if v.openOnMain() {
 		return ErrInUse
 	}

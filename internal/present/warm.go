@@ -17,9 +17,16 @@ type warming struct {
 	done   chan struct{}
 }
 
-// startWarming follows a stage.
+// startWarming follows a stage. During a search for users it leaves the view due instead.
 func (v *View) startWarming() {
-	v.inBackground(func(ctx context.Context) error { return v.warm(ctx, fusefs.WarmSmallFiles, true) })
+	if !v.searching.TryLock() {
+		v.due.Store(true)
+		return
+	}
+	defer v.searching.Unlock()
+	if v.warmNext.Swap(false) && v.p.opt.Warm() {
+		v.inBackground(func(ctx context.Context) error { return v.warm(ctx, fusefs.WarmSmallFiles, true) })
+	}
 }
 
 // Rewarm brings back what the kernel has forgotten of a version that is being read. It does not wait.
