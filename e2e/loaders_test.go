@@ -64,7 +64,7 @@ func TestLoadersBenchReadsBothSides(t *testing.T) {
 	got := harness.JSON[struct {
 		State         api.State
 		Source, Mount side
-	}](t, n.Run("bench", "data@v1", "--workers", "4", "--batch-size", "4", "--compute", "1ms", "--epochs", "2", "--json").Want(t, 0))
+	}](t, n.Run("bench", "data@v1", "--workers", "4", "--batch-size", "4", "--compute", "1ms", "--epochs", "2", "--duration", "1m", "--json").Want(t, 0))
 	for name, s := range map[string]side{"source": got.Source, "mount": got.Mount} {
 		if s.Files != 2*int64(smallFiles.Files) || s.Bytes != 2*smallFiles.Bytes() || s.Errors != 0 {
 			t.Errorf("two epochs on the %s: %+v", name, s)

@@ -80,15 +80,19 @@ func TestPathIntoAVersionStagesOnlyThat(t *testing.T) {
 	}
 	layFiles(t, n.source("job"), splitFiles)
 	n.nas.Reset()
-	hook := func(name string) string {
-		c := n.Command("slurm", name, "--no-syslog")
+	hook := func(name string, flags ...string) string {
+		c := n.Command(append([]string{"slurm", name, "--no-syslog"}, flags...)...)
 		c.Env = append(c.Env, "SLURM_JOB_ID=17", fmt.Sprint("SLURM_JOB_UID=", os.Getuid()),
 			"SLURM_JOB_COMMENT=stagefs:"+n.nas.Path("sets/job/v1/val")+","+n.nas.Path("sets/job/v1/train/a"))
 		return harness.Run(t, c).Want(t, 0).Stdout
 	}
-	hook("prolog")
+	hook("prolog", "--wait", "8s")
 	if out := hook("task-prolog"); !strings.Contains(out, "_1="+n.mounted("job", "val")+"\n") || !strings.Contains(out, "_2="+n.mounted("job", "train/a")+"\n") {
 		t.Error(out)
+	}
+	// The prolog may end first, and the version is also partial between the runs of its two splits.
+	for _, path := range []string{"val", "train/a"} {
+		harness.Eventually(t, path+" to be staged", func() bool { return n.Status(n.mounted("job", path)).Split.State == api.SplitComplete })
 	}
 	n.WaitState("job@v1", api.Partial)
 	wantBytesRead(t, n.nas, 13)

@@ -74,9 +74,13 @@ func TestOutageHoldsUpOnlyMisses(t *testing.T) {
 		n.wantState(api.Ready, "small@v1")
 		n.OK("status")
 		n.Stage("large@v1")
-		for _, path := range []string{"/metrics", "/healthz", "/readyz"} {
-			n.wantHTTP(path, http.StatusOK)
-		}
+		n.wantHTTP("/metrics", http.StatusOK)
+		n.wantHTTP("/readyz", http.StatusOK)
+		harness.Eventually(t, "/healthz to pass", func() bool { // it rightly fails while the disk is slow to sync
+			status, _, err := n.Get("/healthz")
+			n.must(err)
+			return status == http.StatusOK
+		})
 		n.must(checkColdTree(n.Stage(filepath.Join(other, "data")), smallFiles))
 		time.Sleep(200 * time.Millisecond)
 		for what, done := range waiters {
@@ -111,10 +115,13 @@ func TestOutageHoldsUpOnlyMisses(t *testing.T) {
 func TestOutageBeyondTheMissTimeout(t *testing.T) {
 	t.Parallel()
 	eachOutage(t, func(t *testing.T, begin, end func(*testnas.NAS)) {
-		n := startRootNode(t, "warm = false\nmiss_timeout = \"1s\"\n")
+		n := startRootNode(t, "warm = false\n")
 		kept, cold, unseen := n.ready("kept", smallFiles), n.offer("cold", smallFiles), n.offer("unseen", smallFiles)
 		file := n.open(filepath.Join(cold, smallFiles.Path(0)))
 
+		// The timeout is short only for the outage, since on a busy machine a NAS that works can take as long.
+		patient := n.Config
+		reloadAndWait(t, n.Daemon, patient+"miss_timeout = \"1s\"\n")
 		begin(n.nas)
 		misses := map[string]<-chan error{
 			"a read":             inBackground(func() error { return checkColdFile(file, smallFiles, 0) }),
@@ -138,6 +145,7 @@ func TestOutageBeyondTheMissTimeout(t *testing.T) {
 
 		// Nothing was taken for deleted.
 		end(n.nas)
+		reloadAndWait(t, n.Daemon, patient)
 		n.until(func() error { return checkColdFile(file, smallFiles, 0) })
 		for _, dataset := range []string{"kept", "cold", "unseen"} {
 			n.wantSameAsSource(dataset)

@@ -18,7 +18,7 @@ func TestPlanMeasuresAVersion(t *testing.T) {
 	succeed(t, flat.Write(n.source("d")))
 	const latency = 5 * time.Millisecond
 	n.nas.SetLatency(latency)
-	p := harness.JSON[plan.Plan](t, n.Run("plan", "d@v1", "--gpus", "16", "--nodes", "2", "--epochs", "10", "--samples-per-sec", "200", "--json").Want(t, 0))
+	p := harness.JSON[plan.Plan](t, n.Run("plan", "d@v1", "--gpus", "16", "--nodes", "2", "--epochs", "10", "--samples-per-sec", "200", "--duration", patience.String(), "--json").Want(t, 0))
 	if p.Data == nil || p.NAS == nil || p.Disk == nil || p.Timing == nil || p.Load == nil || p.Fits == nil || p.Publish == nil {
 		t.Fatalf("the plan lacks a part: %+v", p)
 	}

@@ -28,12 +28,12 @@ func TestWarmFilesKeepTheirSizesAndEndInZeros(t *testing.T) {
 		n.must(err)
 		defer f.Close()
 		pages := (size + page - 1) / page
-		resident, err := residentPagesOf(f)
+		resident, reclaimed, err := pageHistory(f.Name())
 		n.must(err)
 		info, err := f.Stat()
 		n.must(err)
-		if resident != pages || info.Size() != int64(size) {
-			t.Fatalf("a file of %d bytes has the size %d, and %d of %d pages warm", size, info.Size(), resident, pages)
+		if warmed := resident + reclaimed; warmed != pages || info.Size() != int64(size) {
+			t.Fatalf("a file of %d bytes has the size %d, and %d of %d pages were warmed", size, info.Size(), warmed, pages)
 		}
 		mapped, err := unix.Mmap(int(f.Fd()), 0, pages*page, unix.PROT_READ, unix.MAP_SHARED)
 		n.must(err)

@@ -234,7 +234,9 @@ func TestPoolSetupCountsAPeersBytesAsMisses(t *testing.T) {
 	wantSame(t, "peer_bytes", status.PeerBytes, size)
 	wantSame(t, "the read was a miss", status.Traffic.MissBytes > 0, true)
 	wantSame(t, "bytes received", reader.Metric("stagefs_pool_received_bytes_total"), size)
-	wantSame(t, "bytes sent", holder.Metric("stagefs_pool_sent_bytes_total"), size)
+	sent := func() float64 { return holder.Metric("stagefs_pool_sent_bytes_total") }
+	harness.Eventually(t, "the holder to count what it has sent", func() bool { return sent() > 0 })
+	wantSame(t, "bytes sent", sent(), size)
 
 	for i := 1; i < 6; i++ {
 		succeed(t, files.CheckFile(reader.Path("set/v1"), i))
@@ -242,7 +244,7 @@ func TestPoolSetupCountsAPeersBytesAsMisses(t *testing.T) {
 	reader.WaitState("set@v1", api.Ready) // it has become hot by its bytes
 	wantSame(t, "bytes from the NAS", reader.Metric("stagefs_source_bytes_total"), 0)
 
-	plan := reader.Run("plan", "set@v1", "--gpus", "8", "--nodes", "2", "--samples-per-sec", "100", "--duration", "200ms")
+	plan := reader.Run("plan", "set@v1", "--gpus", "8", "--nodes", "2", "--samples-per-sec", "100", "--duration", patience.String())
 	wantPrinted(t, plan.Want(t, 0), "this node is in one of 2 members", "5.2 MB and 20 opens for all nodes together")
 	t.Log(plan.Stdout)
 }

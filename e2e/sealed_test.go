@@ -7,12 +7,14 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 	"syscall"
 	"testing"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
+	"stagefs/fusefs"
 	"stagefs/internal/api"
 	"stagefs/internal/testkit/harness"
 	"stagefs/internal/testkit/testenv"
@@ -69,6 +71,28 @@ func TestSealedMountsFollowAVersionsLife(t *testing.T) {
 	n.evict("small@v1")
 	n.evict("shards@v1")
 	n.waitOnlyData(nil)
+}
+
+// A version is ready a moment before it is sealed and warmed, and the helper that warms it has its directories open.
+func TestWarmingThatIsAboutToStartIsNoUse(t *testing.T) {
+	t.Parallel()
+	n := newRootNode(t, harness.Options{Config: "settle_time = 0\n[[rule]]\ndataset = \"data\"\n"})
+	n.offer("data", testtree.Flat{Files: 100, Size: 10, PerDir: 1})
+	n.Start()
+	reloadAndWait(t, n.Daemon, n.Config) // which applies the rule at once
+	ref := api.RefRequest{Ref: "data@v1"}
+	n.until(func() error {
+		list, err := n.Client.Status(t.Context(), ref)
+		n.must(err)
+		if state := list.Versions[0].State; state != api.Ready {
+			return fmt.Errorf("it is %s", state)
+		}
+		_, err = n.Client.Evict(t.Context(), api.EvictRequest{RefRequest: ref, DryRun: true})
+		if err != nil && strings.Contains(err.Error(), fusefs.ErrBusy.Error()) {
+			t.Fatalf("nobody has read it: %v", err)
+		}
+		return err
+	})
 }
 
 // It runs alone, since a new namespace holds the mounts of other tests for a moment.
@@ -130,6 +154,22 @@ func residentPagesOf(f *os.File) (resident int, err error) {
 	return resident, errors.Join(err, unix.Munmap(data))
 }
 
+// pageHistory counts a file's pages in the page cache, and those that the kernel has reclaimed from it, as it may at any time.
+// Pages that were invalidated are neither.
+func pageHistory(path string) (resident, reclaimed int, err error) {
+	f, err := openUnpolled(path)
+	if err != nil {
+		return 0, 0, err
+	}
+	defer f.Close()
+	var stat unix.Cachestat_t
+	if unix.Cachestat(uint(f.Fd()), &unix.CachestatRange{}, &stat, 0) != nil { // before Linux 6.5, or under a seccomp filter
+		resident, err = residentPagesOf(f)
+		return resident, 0, err
+	}
+	return int(stat.Cache), int(stat.Evicted), nil
+}
+
 func TestSealedEpochsAreTheKernelsAlone(t *testing.T) {
 	t.Parallel()
 	files := testtree.Flat{Files: 300, Size: 11_000, PerDir: 50, Seed: 13}
@@ -137,11 +177,18 @@ func TestSealedEpochsAreTheKernelsAlone(t *testing.T) {
 	n := newRootNode(t, harness.Options{Config: "warm = false\n", CacheDir: disk.Dir + "/cache"})
 	n.Start()
 	requests := func() float64 { return n.Metric("stagefs_fuse_request_seconds_count") }
-	epoch := func(root string) (sent float64) {
-		before := requests()
-		n.must(files.CheckAll(root))
-		return requests() - before
+	// An epoch's count leaves out one request for each page that the kernel had, and has reclaimed.
+	epochAs := func(user harness.User, root string) (sent float64) {
+		excused := requests()
+		for i := range files.Files {
+			_, reclaimed, err := pageHistory(filepath.Join(root, files.Path(i)))
+			n.must(err)
+			excused += float64(reclaimed)
+			asLabUser(user, func() { n.must(files.CheckFile(root, i)) })
+		}
+		return requests() - excused
 	}
+	epoch := func(root string) (sent float64) { return epochAs(harness.User{}, root) }
 	// The kernel may ask about the path to the version, and once whether files need opening.
 	const few = 10
 
@@ -169,13 +216,7 @@ func TestSealedEpochsAreTheKernelsAlone(t *testing.T) {
 	if seen := labTry(labStranger, "stat", filepath.Join(root, files.Path(0))); seen == labRefused {
 		t.Fatal("the gates refuse the user")
 	}
-	before := requests()
-	asLabUser(labStranger, func() {
-		for i := range files.Files {
-			n.must(files.CheckFile(root, i))
-		}
-	})
-	if sent := requests() - before; sent > few {
+	if sent := epochAs(labStranger, root); sent > few {
 		t.Errorf("the first epoch after --warm, of a user who does not own the files, sent %v requests", sent)
 	}
 
@@ -183,9 +224,9 @@ func TestSealedEpochsAreTheKernelsAlone(t *testing.T) {
 	harness.Eventually(t, "the reload", func() bool { return n.Info().Limits.BytesPerSecond > 0 })
 	root = n.ready("unasked", files)
 	harness.Eventually(t, "staging to warm the last file", func() bool {
-		pages, err := residentPages(filepath.Join(root, files.Path(files.Files-1)))
+		resident, reclaimed, err := pageHistory(filepath.Join(root, files.Path(files.Files-1)))
 		n.must(err)
-		return pages > 0
+		return resident+reclaimed > 0
 	})
 	epoch(root)
 

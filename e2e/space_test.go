@@ -95,8 +95,10 @@ func TestSpaceEvictionLeavesThePathWorking(t *testing.T) {
 			}
 			n.must(data.CheckAll(path))
 
+			n.wantPath(n.Stage("set@v1"), "set/v1")
+			n.wantSealed("set", name == "sealed") // which waits for the kernel's word that those files are closed
 			// A descriptor of this kind holds a directory just as a working directory does.
-			cwd, err := unix.Open(n.Stage("set@v1"), unix.O_PATH|unix.O_CLOEXEC, 0)
+			cwd, err := unix.Open(path, unix.O_PATH|unix.O_CLOEXEC, 0)
 			n.must(err)
 			defer unix.Close(cwd)
 			if name == "sealed" { // there it cannot be told from an open file

@@ -2,7 +2,6 @@ package e2e
 
 import (
 	"errors"
-	"net"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -21,12 +20,10 @@ import (
 // newStuckNode has a NAS whose reads wait in the caller's own thread, and a fixed port for metrics.
 func newStuckNode(t *testing.T, opts harness.Options) (n *node, metricsURL string) {
 	t.Helper()
-	free, err := net.Listen("tcp", "127.0.0.1:0")
-	succeed(t, err)
-	succeed(t, free.Close())
+	address := ownLoopbackHost() + ":7948"
 	opts.Config = "warm = false\n"
-	opts.Args = append(opts.Args, "--metrics-addr", free.Addr().String())
-	return newRootNodeOn(t, testnas.Options{Client: testnas.DataOnly}, opts), "http://" + free.Addr().String() + "/readyz"
+	opts.Args = append(opts.Args, "--metrics-addr", address)
+	return newRootNodeOn(t, testnas.Options{Client: testnas.DataOnly}, opts), "http://" + address + "/readyz"
 }
 
 // stick leaves the serving process with a thread that no signal ends: the NAS has taken its read and does not answer.

@@ -83,7 +83,7 @@ func checkKillsUnderReaders(t *testing.T, kills int) time.Duration {
 	}
 
 	var readers sync.WaitGroup
-	var stop atomic.Bool
+	var stop, failed atomic.Bool
 	var reads [16]atomic.Int64
 	failures := make([]error, len(reads))
 	defer stop.Store(true)
@@ -94,6 +94,9 @@ func checkKillsUnderReaders(t *testing.T, kills int) time.Duration {
 				failures[r] = checkColdPath(target.root, target.files, random.IntN(target.files.Files))
 				reads[r].Add(1)
 				time.Sleep(time.Duration(target.files.Size) * 5) // leaves the successor some processor time
+			}
+			if failures[r] != nil {
+				failed.Store(true)
 			}
 		})
 	}
@@ -108,15 +111,16 @@ func checkKillsUnderReaders(t *testing.T, kills int) time.Duration {
 		pauses = append(pauses, time.Since(began))
 	}
 	n.must(checkColdPath(targets[2].root, shards, 0))
+	// The kills may have come too fast for a miss to end between two of them.
+	for r := range reads {
+		harness.Eventually(t, fmt.Sprintf("reader %d to have read two files", r), func() bool { return failed.Load() || reads[r].Load() >= 2 })
+	}
 	stop.Store(true)
 	n.must(n.await("a reader", inBackground(func() error { readers.Wait(); return errors.Join(failures...) })))
 
 	var total int64
 	for r := range reads {
 		total += reads[r].Load()
-		if reads[r].Load() < 2 {
-			t.Errorf("reader %d read only %d files", r, reads[r].Load())
-		}
 	}
 	slices.Sort(pauses)
 	median := pauses[kills/2]

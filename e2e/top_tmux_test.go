@@ -26,6 +26,7 @@ func newPane(t *testing.T, n *node, width, height int) pane {
 	p := pane{t, testenv.TempDir(t) + "/tmux", []string{"LC_ALL=C.UTF-8", "STAGEFS_SOCKET=" + n.Socket, "STAGEFS=" + harness.Binary(t)}}
 	p.tmux("new-session", "-d", "-x", fmt.Sprint(width), "-y", fmt.Sprint(height), "sh", "-i")
 	t.Cleanup(func() { p.tmux("kill-server") })
+	p.await(`\S`) // the prompt, before which tmux may still be setting the terminal up
 	return p
 }
 
@@ -59,8 +60,12 @@ func (p pane) modes() string {
 	return settings + p.tmux("display-message", "-p", "#{alternate_on} #{cursor_flag} #{wrap_flag}")
 }
 
-func (p pane) awaitModes(want string) {
+// awaitShell waits until the shell has the terminal back, in these modes. Before that, top could read what is typed.
+func (p pane) awaitShell(want string) {
 	p.t.Helper()
+	harness.Eventually(p.t, "the shell to be in the foreground", func() bool {
+		return p.tmux("display-message", "-p", "#{pane_current_command}") == "sh\n"
+	})
 	harness.Eventually(p.t, "the terminal to be as it was", func() bool { return p.modes() == want })
 }
 
@@ -103,7 +108,7 @@ func TestTopInATerminal(t *testing.T) {
 
 	p.tmux("send-keys", "C-z")
 	p.await("Stopped")
-	p.awaitModes(found)
+	p.awaitShell(found)
 	p.typeLine("fg")
 	p.await(running)
 
@@ -113,14 +118,14 @@ func TestTopInATerminal(t *testing.T) {
 	p.await(`^rates +0 B/s served`, `^imagenet@v1 `)
 
 	p.tmux("send-keys", "q")
-	p.awaitModes(found)
+	p.awaitShell(found)
 	p.typeLine(`echo "q gave $?"`)
 	p.await("q gave 0$")
 
 	p.typeLine(top)
 	p.await(running)
 	p.tmux("send-keys", "C-c")
-	p.awaitModes(found)
+	p.awaitShell(found)
 
 	p.typeLine(`clear; sh -c 'echo "pid $$"; read go; exec ` + top + `'; echo "SIGTERM gave $?"`)
 	var pid int
@@ -130,5 +135,5 @@ func TestTopInATerminal(t *testing.T) {
 	p.await(running)
 	succeed(t, syscall.Kill(pid, syscall.SIGTERM))
 	p.await("SIGTERM gave 143$")
-	p.awaitModes(found)
+	p.awaitShell(found)
 }
