@@ -129,6 +129,9 @@ func runRun(c *cli.Context) error {
 				return err
 			}
 		}
+		if err := place.checkProgram(ctx, command.Path); err != nil {
+			return err
+		}
 		var versions []api.Status
 		for _, h := range held {
 			list, err := h.send(ctx, h.client)

@@ -21,6 +21,7 @@ type placement struct {
 	inPlace, writable bool
 	timeout           time.Duration // for each answer of the NAS; 0 is no limit
 
+	covered []string // the paths that checkSources has found for --in-place
 	plan    mountns.Plan
 	scratch *mountns.Scratch
 }

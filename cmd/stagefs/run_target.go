@@ -40,9 +40,11 @@ func (p *placement) checkSources(ctx context.Context, h holding) error {
 		}
 		// Any other error is for staging to report, or to wait out.
 		for _, v := range list.Versions {
-			if _, err := p.findTarget(ctx, v); err != nil {
+			t, err := p.findTarget(ctx, v)
+			if err != nil {
 				return err
 			}
+			p.covered = append(p.covered, t.path)
 		}
 	}
 	return nil
