@@ -116,9 +116,11 @@ func (g *generation) canonical(ctx context.Context, who source.Identity, path st
 	return filepath.Join(resolved, filepath.Base(path)), err
 }
 
-// stageAsNow makes the version ready, and makes sure that its source has not changed since. It evicts only if dir can take a publication.
+// stageAsNow makes the version ready, and makes sure that its source has not changed since. It evicts only
+// if dir can take a publication, and no lease keeps a change out.
 func (g *generation) stageAsNow(ctx context.Context, who source.Identity, dir string, justCompared bool, progress func([]api.Status)) error {
 	checkPlace := sync.OnceValue(func() error { return g.checkPlace(ctx, who, dir) })
+	checkWithheld := sync.OnceValue(func() error { return g.checkUnchanged(ctx, who) })
 	stagedEarlier := g.frozen() && !justCompared
 	err := g.c.fill(ctx, nil, &task{
 		g:     g,
@@ -127,11 +129,21 @@ func (g *generation) stageAsNow(ctx context.Context, who source.Identity, dir st
 			progress([]api.Status{g.status(who, withoutLeases)})
 			return nil
 		},
-		beforeEvicting: func() error { return cmp.Or(g.guard.RequireAll(ctx, who, true), checkPlace()) },
+		beforeEvicting: func() error {
+			if err := cmp.Or(g.guard.RequireAll(ctx, who, true), checkPlace()); err != nil || !g.data.Withheld() {
+				return err
+			}
+			return checkWithheld()
+		},
 	})
 	if err != nil || !stagedEarlier && !g.data.Withheld() {
 		return err
 	}
+	return g.checkUnchanged(ctx, who)
+}
+
+// checkUnchanged returns a MismatchError if the source differs from a generation that is listed.
+func (g *generation) checkUnchanged(ctx context.Context, who source.Identity) error {
 	ctx, cancel := g.whileAnswering(ctx, g.c.cfg().MissTimeout)
 	defer cancel()
 	changed, err := g.fetcher.Changed(ctx, who, source.Job)
