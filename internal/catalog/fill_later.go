@@ -41,6 +41,7 @@ func (c *Catalog) fillTogether(orders []laterOrder, done func(error)) {
 		tasks = append(tasks, &task{order: o.order, g: g, unattended: true, beforeEvicting: func() error {
 			ch.releaseSpentBase()
 			c.measureLeases()
+			c.acceptOrphan(g, &o.order)
 			return cmp.Or(g.checkSwitch(o.who, lease.Key{}), g.checkFingerprintLater(&o.order))
 		}})
 	}

@@ -99,7 +99,9 @@ func (it *item) leasedBytes() int64 {
 // staysAccepted reports whether the item has passed the limit and not grown since. Others' data may have gone for it.
 func (it *item) staysAccepted() bool {
 	accepted := it.acceptedBytes.Load()
-	return accepted != nil && it.leasedBytes() <= *accepted
+	// What a version's listing gains after that of a split is complete comes from others, who may only have looked.
+	isListedSplit := it.coverage.Load() != nil && it.filter.Share().IsZero()
+	return accepted != nil && (isListedSplit || it.leasedBytes() <= *accepted)
 }
 
 func (q *request) dropPromises() {

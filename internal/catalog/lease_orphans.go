@@ -52,6 +52,14 @@ func (c *Catalog) orphans() (list []orphan) {
 	return list
 }
 
+// acceptOrphan is for a resumed order whose own listing is complete, and which measureLeases has not refused.
+// That of a split's version may never be, and would count against it as others add to it.
+func (c *Catalog) acceptOrphan(g *generation, o *order) {
+	if o.leaseID != "" {
+		c.settleOrphan(orphan{key: lease.Key{UID: o.who.UID, ID: o.leaseID}, g: g, request: o.request}, nil)
+	}
+}
+
 // settleOrphan accepts a hold or, with a refusal, ends it and its request's orders.
 func (c *Catalog) settleOrphan(o orphan, refusal error) {
 	name := lifecycle.Name(o.g.name)
