@@ -226,10 +226,7 @@ func sweepOvertaking(t *testing.T, stride int) {
 		pid := old.ServingPID()
 		_, struck := old.freezeAt(step, save{s.step - 1, 1}, "--restart", fmt.Sprint(s.step-1))
 		if struck {
-			harness.Eventually(t, "the daemon to stop", func() bool {
-				stat, err := old.process(pid).Stat()
-				return err == nil && stat.State == "T"
-			})
+			old.waitStopped(pid)
 		}
 		requeued.commit(dir, s, 1, "--restart", fmt.Sprint(s.step), "--keep", "1")
 		requeued.waitSent()

@@ -21,10 +21,20 @@ func (n *node) whileUnserved(work func()) (killed int) {
 	killed = n.ServingPID()
 	n.must(n.Signal(syscall.SIGSTOP))
 	defer func() { n.must(n.Signal(syscall.SIGCONT)) }()
+	n.waitStopped(n.PID())
 	n.must(syscall.Kill(killed, syscall.SIGKILL))
 	harness.Eventually(n.t, "the serving process to die", func() bool { return harness.Gone(killed) })
 	work()
 	return killed
+}
+
+// waitStopped follows a SIGSTOP, after which a process's other threads run on until one has taken the signal.
+func (n *node) waitStopped(pid int) {
+	n.t.Helper()
+	harness.Eventually(n.t, "a process to stop", func() bool {
+		stat, err := n.process(pid).Stat()
+		return err == nil && stat.State == "T"
+	})
 }
 
 func (n *node) process(pid int) procfs.Proc {
