@@ -86,6 +86,8 @@ type StageRequest struct {
 	Restarts int `json:"restarts,omitempty"`
 	// WhileAlive ties the lease to the calling process.
 	WhileAlive bool `json:"while_alive,omitempty"`
+	// InPlace says that the copy is to cover its source, so that the answer's Relinked must be up to date.
+	InPlace bool `json:"in_place,omitempty"`
 	// Prompt asks for the paths within about a second, as NoWait does, but then waits for the data.
 	Prompt bool `json:"prompt,omitempty"`
 }

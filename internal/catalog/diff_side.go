@@ -10,6 +10,7 @@ import (
 	"stagefs/internal/lifecycle"
 	"stagefs/internal/source"
 	"stagefs/internal/text"
+	"stagefs/stager"
 )
 
 // diffSide is one of the two versions of a diff. It must be released.
@@ -49,7 +50,31 @@ func (c *Catalog) sideOfDiff(ctx context.Context, who source.Identity, ref text.
 		return c.sideAsStaged(ctx, who, t)
 	}
 	side.listed, err = c.inspect(ctx, who, t, lifecycle.AsStaged)
+	outlivesItsSource := is[*LeasedError](err) || errors.Is(err, stager.ErrProtected)
+	if outlivesItsSource && t.fingerprint == "" {
+		return c.sideKeptByLease(ctx, who, t, err)
+	}
 	return side, err
+}
+
+// sideKeptByLease is for a leased generation that cannot be listed, since its directory has been replaced. It returns refusal for any other.
+func (c *Catalog) sideKeptByLease(ctx context.Context, who source.Identity, t target, refusal error) (diffSide, error) {
+	g := c.holdLocal(t)
+	if g == nil {
+		return diffSide{}, refusal
+	}
+	staged := &choice{target: t, gen: g}
+	now, err := c.inspect(ctx, who, t, lifecycle.Fresh)
+	if err != nil {
+		staged.release()
+		return diffSide{}, err
+	}
+	side := diffSide{listed: now, staged: staged}
+	if g.fetcher.IsArchive() || now.gen.fetcher.Real != g.fetcher.Real {
+		side.release()
+		return diffSide{}, refusal
+	}
+	return side, nil
 }
 
 func (g *generation) listingMayDropData() bool {

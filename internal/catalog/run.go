@@ -60,6 +60,7 @@ type run struct {
 	err       error
 	totals    cache.Totals
 	shortfall stager.Shortfall
+	losses    uint64 // the generation's count of them
 
 	concluded sync.Once
 	rehearsal rehearsal
@@ -203,6 +204,7 @@ func (r *run) carryOut() {
 func (r *run) end(err error) {
 	g := r.g
 	r.cancel()
+	r.losses = g.data.Losses()
 	g.c.mu.Lock()
 	r.err, g.run = err, nil
 	g.c.table.EndWork(g.id)

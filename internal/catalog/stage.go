@@ -202,7 +202,7 @@ func (q *request) describe(detail detail, ended bool) (list []api.Status) {
 	q.mu.Unlock()
 	for _, it := range items {
 		s := it.gen.status(q.wish.who, detail)
-		s.Relinked = it.relinked
+		s.Relinked = it.relinked || it.relinkedSince.Load()
 		if it.gen.fetcher.File == "" {
 			s.Path = text.Raw(filepath.Join(string(s.Path), it.rest))
 			s.Source = text.Raw(filepath.Join(string(s.Source), it.rest))

@@ -9,9 +9,11 @@ import (
 	"sync/atomic"
 	"time"
 
+	"stagefs/cache"
 	"stagefs/internal/fault"
 	"stagefs/internal/lifecycle"
 	"stagefs/internal/source"
+	"stagefs/internal/text"
 	"stagefs/stager"
 )
 
@@ -25,6 +27,8 @@ type item struct {
 	deferred bool
 	// pathWorked says that its path was found to lead to it. Another request may have taken that since.
 	pathWorked atomic.Bool
+	// relinkedSince says that its path at the source led to another directory when its own was handed out.
+	relinkedSince atomic.Bool
 	// committed is guarded by request.handing.
 	committed bool
 	// newlyLeased says that the request's lease did not hold the generation before.
@@ -140,10 +144,10 @@ func (q *request) fill(ctx context.Context, items []*item) error {
 	err := q.c.fill(ctx, started, tasks...)
 	// Data that went missing from a split, or from an unfinished version, shows only now. A second run repairs it.
 	if err == nil && slices.ContainsFunc(tasks, func(t *task) bool { return t.run != nil && !t.g.present(ctx) }) {
-		for _, t := range tasks {
-			t.listed = false
-		}
-		err = q.c.fill(ctx, nil, tasks...)
+		err = q.c.fillAgain(ctx, tasks)
+	}
+	if err == nil {
+		err = q.c.restoreSplits(ctx, tasks)
 	}
 	for _, t := range tasks {
 		if t.run != nil && t.g.data.Withheld() {
@@ -157,6 +161,40 @@ func (q *request) fill(ctx context.Context, items []*item) error {
 		}
 	}
 	return err
+}
+
+func (c *Catalog) fillAgain(ctx context.Context, tasks []*task) error {
+	for _, t := range tasks {
+		t.listed = false
+	}
+	return c.fill(ctx, nil, tasks...)
+}
+
+// restoreSplits fetches the files of finished splits that have followed the source while the request waited for its other versions.
+func (c *Catalog) restoreSplits(ctx context.Context, tasks []*task) error {
+	for round := 1; round < maxRounds && slices.ContainsFunc(tasks, (*task).mayHaveLostFiles); round++ {
+		if err := c.fillAgain(ctx, tasks); err != nil {
+			return err
+		}
+	}
+	for _, t := range tasks {
+		if !t.mayHaveLostFiles() {
+			continue
+		}
+		_, lacking, err := t.g.fetcher.CountLocal(ctx, t.filter)
+		if err != nil {
+			return err
+		}
+		if lacking > 0 {
+			return fault.Differs.Errorf("%s keeps changing while it is staged; try again once it is written", text.Printable(t.g.origin))
+		}
+	}
+	return nil
+}
+
+// mayHaveLostFiles reports whether any local file of the task's generation has followed the source since its run succeeded.
+func (t *task) mayHaveLostFiles() bool {
+	return t.err == nil && t.run != nil && t.g.data.Losses() > t.run.losses
 }
 
 func (g *generation) present(ctx context.Context) bool {
@@ -175,7 +213,33 @@ func (q *request) present(ctx context.Context, it *item, check bool) error {
 		err = g.view.Show(ctx)
 		it.pathWorked.Store(err == nil)
 	}
+	if err == nil && check && q.InPlace {
+		it.relinkedSince.Store(g.isRelinked(ctx, q.wish.who))
+	}
 	return overtakenIf(err != nil && !g.Current(), err)
+}
+
+// isRelinked reports whether the source says that the generation's path there leads to another directory or file by now.
+func (g *generation) isRelinked(ctx context.Context, who source.Identity) bool {
+	staged, err := g.realPath()
+	if err != nil { // a single file that has not been looked up yet
+		return false
+	}
+	now, err := ask(ctx, g.c, func(ctx context.Context) (string, error) { return g.source.Canonical(ctx, who, g.origin) })
+	return err == nil && now != staged
+}
+
+// realPath returns, without links, the path of the directory or single file that the generation was made from.
+func (g *generation) realPath() (string, error) {
+	if g.fetcher.File == "" {
+		return g.fetcher.Real, nil
+	}
+	n, err := g.data.Lookup(cache.Root, g.fetcher.File)
+	if err != nil {
+		return "", err
+	}
+	where, err := g.fetcher.Where(n.Serial)
+	return where.Real, err
 }
 
 // finish checks what has been staged, and only then switches and leases what waited for that.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"stagefs/internal/api"
@@ -32,7 +33,9 @@ func (c *Catalog) Verify(ctx context.Context, caller Caller, req api.VerifyReque
 	if err := g.guard.RequireAll(ctx, who, false); err != nil {
 		return api.Verified{}, err
 	}
-	if g.onlyListed() && !g.record().ordered() && !g.data.Damaged() {
+	rec := g.record()
+	hasSplit := slices.ContainsFunc(rec.Splits, func(s splitRecord) bool { return s.Complete && s.Files > 0 }) // its files may all be empty
+	if g.onlyListed() && !rec.ordered() && !hasSplit && !g.data.Damaged() {
 		return api.Verified{}, nothingToVerify(g.name)
 	}
 	if req.Source || req.Repair {
