@@ -91,6 +91,44 @@ func TestSlowListingOfItsVersionFailsNoSplitThatHasEvicted(t *testing.T) {
 	}
 }
 
+func TestSlowListingCountsAgainstNobodysLeaseLimit(t *testing.T) {
+	testenv.NeedRoot(t)
+	t.Parallel()
+	n := startCrampedNode(t, quarterLeased)
+	n.fillShare(10, "wide/v1/a", "wide/v1/b", "other")
+	n.fillShare(40, "wide/v1/large")
+	n.must(filepath.WalkDir(n.mounted("wide"), func(_ string, _ fs.DirEntry, err error) error { return err }))
+	stage := func(user harness.User, split string) harness.Result {
+		return n.RunAs(user, "stage", n.nas.Path("sets/wide/v1", split), "--lease", split)
+	}
+
+	stage(labOwner, "a").Want(t, 0)
+	n.stageAs(labOwner, "other@v1", "--lease", "other")
+	stage(labOwner, "b").Want(t, 4, "max_leased")
+	stage(labMember, "a").Want(t, 0)
+	stage(labStranger, "large").Want(t, 4, "max_leased")
+	wantSame(t, "leases", n.Info().Leases, 3)
+}
+
+func TestSlowSplitBeyondTheLeaseLimitEvictsNothing(t *testing.T) {
+	for name, restarts := range map[string]bool{"with its client": false, "resumed": true} {
+		t.Run(name, func(t *testing.T) {
+			n, residents := startWithSlowVersion(t, "[users]\nmax_leased = \"35%\"\n", 50)
+			n.stageAs(labOwner, "slow@v1", "--include", "last", "--no-wait", "--lease", "job")
+			n.waitHung()
+			if restarts {
+				n.Replace(syscall.SIGKILL)
+			}
+			n.nas.ClearFault()
+
+			awaitLogLine(t, n.Daemon, "a version was taken off a lease", 1)
+			n.awaitNothingToResume()
+			n.wantStates(api.Ready, residents...)
+			wantSame(t, "leases", n.Info().Leases, 0)
+		})
+	}
+}
+
 // awaitLeasesMeasured returns once max_leased has given its verdict on every stored lease.
 func (n *node) awaitLeasesMeasured() {
 	n.t.Helper()

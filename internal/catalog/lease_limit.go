@@ -9,7 +9,6 @@ import (
 	"stagefs/internal/lease"
 	"stagefs/internal/lifecycle"
 	"stagefs/internal/source"
-	"stagefs/internal/spread"
 	"stagefs/internal/text"
 	"stagefs/internal/units"
 )
@@ -69,6 +68,9 @@ func (q *request) settleLeaseLimit(it *item, items []*item) error {
 	if !q.leaseIsLimited() {
 		return nil
 	}
+	if unmeasured := it.isSplit() && it.coverage.Load() == nil; unmeasured {
+		return q.checkLeaseLimit(it, items) // checkListing measures it, and nothing is evicted before the next call
+	}
 	c, key := q.c, q.wish.lease
 	c.measuring.Lock()
 	defer c.measuring.Unlock()
@@ -89,19 +91,11 @@ func (q *request) settleLeaseLimit(it *item, items []*item) error {
 	return nil
 }
 
-func (it *item) leasedBytes() int64 {
-	if share := it.filter.Share(); !share.IsZero() {
-		return it.gen.leasedBytes([]spread.Share{share})
-	}
-	return it.gen.leasedBytes(nil)
-}
-
 // staysAccepted reports whether the item has passed the limit and not grown since. Others' data may have gone for it.
+// A split is measured once, so what it seems to gain after that is others' doing.
 func (it *item) staysAccepted() bool {
 	accepted := it.acceptedBytes.Load()
-	// What a version's listing gains after that of a split is complete comes from others, who may only have looked.
-	isListedSplit := it.coverage.Load() != nil && it.filter.Share().IsZero()
-	return accepted != nil && (isListedSplit || it.leasedBytes() <= *accepted)
+	return accepted != nil && (it.isSplit() || it.leasedBytes() <= *accepted)
 }
 
 func (q *request) dropPromises() {
@@ -127,7 +121,7 @@ type leasedVersion struct {
 	measured bool
 	taken    time.Time
 	position int // in its lease
-	shares   []spread.Share
+	scopes   []lease.Scope
 }
 
 func (v leasedVersion) compare(other leasedVersion) int {
@@ -180,13 +174,13 @@ func (c *Catalog) checkLeasedBytes(uid uint32, blamed *generation, items []*item
 		counted = append(counted, leasedVersion{g: g, measured: true})
 	}
 	for i, v := range counted {
-		counted[i].shares = v.g.leasedSharesLocked(uid, items)
+		counted[i].scopes = v.g.leasedScopesLocked(uid, items)
 	}
 	c.mu.Unlock()
 	var bytes int64
 	most := c.cfg().Users.MaxLeased.Of(c.store.Usage().Capacity)
 	for _, v := range counted {
-		if size := v.g.leasedBytes(v.shares); v.measured || bytes+size <= most {
+		if size := v.g.leasedBytes(v.scopes); v.measured || bytes+size <= most {
 			bytes += size
 		}
 	}
@@ -236,7 +230,7 @@ func (q *request) leaseWatch(it *item, all []*item) func() error {
 			settled = true
 			return q.settleLeaseLimit(it, all)
 		}
-		bytes := it.gen.data.Totals().Bytes
+		bytes := it.leasedBytes()
 		if bytes == checked {
 			return nil
 		}

@@ -1,6 +1,8 @@
 package catalog
 
 import (
+	"slices"
+
 	"stagefs/internal/lease"
 	"stagefs/internal/lifecycle"
 	"stagefs/internal/source"
@@ -44,7 +46,8 @@ func (c *Catalog) orphans() (list []orphan) {
 				continue
 			}
 			if g := c.currentLocked(source.Name(h.Name())); g != nil {
-				settled := g.fetcher.Listed() || !g.rec.ordered() && g.run == nil
+				listingTellsSize := g.fetcher.Listed() && !slices.ContainsFunc(h.Scopes, isSplit)
+				settled := listingTellsSize || !g.rec.ordered() && g.run == nil
 				list = append(list, orphan{key: l.Key(), g: g, request: h.UnmeasuredBy, settled: settled})
 			}
 		}
@@ -53,7 +56,7 @@ func (c *Catalog) orphans() (list []orphan) {
 }
 
 // acceptOrphan is for a resumed order whose own listing is complete, and which measureLeases has not refused.
-// That of a split's version may never be, and would count against it as others add to it.
+// Others' data may go for it next, so nothing that happens to the version later may refuse it.
 func (c *Catalog) acceptOrphan(g *generation, o *order) {
 	if o.leaseID != "" {
 		c.settleOrphan(orphan{key: lease.Key{UID: o.who.UID, ID: o.leaseID}, g: g, request: o.request}, nil)
