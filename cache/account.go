@@ -26,6 +26,9 @@ type indexSize struct {
 type account struct {
 	charge int64 // for its folder
 
+	inSlots     int64  // reserved by its slots that a shed has not made void
+	slotsVoided uint64 // how often a shed has done that
+
 	size            indexSize
 	sized           bool // size has been read from the index
 	whole           bool // it is frozen or about to be, so all its index is charged

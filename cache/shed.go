@@ -160,6 +160,7 @@ func (g *Generation) Shed(wanted Picker) (freed int64, err error) {
 		return 0, err
 	}
 	freed, shared, err := g.cutTo(rest)
+	g.releaseVoidSlots()
 	if shared { // the others that have those files now bear more of them
 		g.store.Recount(g.store.Generations()...)
 	} else {

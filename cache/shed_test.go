@@ -63,6 +63,34 @@ func TestShedFreesAllButWhatIsWanted(t *testing.T) {
 	}
 }
 
+func TestShedGivesBackTheRoomOfSlotsOnce(t *testing.T) {
+	s := open(t, settings(t.TempDir()))
+	g := create(t, s)
+	reserve := func() *Slot {
+		slot, err := g.ReservePacked(1 << 20)
+		check(t, err)
+		return slot
+	}
+	wantReserved := func(when string, want int64) {
+		t.Helper()
+		s.space.mu.Lock()
+		defer s.space.mu.Unlock()
+		if s.space.reserved != want {
+			t.Errorf("%s, %d bytes are reserved, want %d", when, s.space.reserved, want)
+		}
+	}
+	void := reserve()
+	check(t, void.Write(make([]byte, 1<<20)))
+	_, err := g.Shed(nil)
+	check(t, err)
+	wantReserved("after the shed", 0)
+	later := reserve()
+	void.Abort()
+	wantReserved("once the void slot has ended", 1<<20)
+	later.Abort()
+	wantReserved("once both have", 0)
+}
+
 func TestShedLeavesSharedFilesWhole(t *testing.T) {
 	s := open(t, settings(t.TempDir()))
 	base, g := create(t, s), create(t, s)

@@ -30,7 +30,8 @@ type Slot struct {
 	offset   int64
 	length   int
 	reserved int64
-	repair   bool // the place that the index already has for the piece
+	voided   uint64 // the account's slotsVoided, when that was reserved
+	repair   bool   // the place that the index already has for the piece
 
 	era    uint64 // of the writers' gate, when the slot was taken
 	inside bool   // it is in that gate, or is the freeze's own and needs no leave
@@ -172,7 +173,35 @@ func (s *Slot) take(bytes int64) error {
 		return ErrNoRoom
 	}
 	s.reserved = bytes
+	sp := &g.store.space
+	sp.mu.Lock()
+	defer sp.mu.Unlock()
+	g.account.inSlots += bytes
+	s.voided = g.account.slotsVoided
 	return nil
+}
+
+// giveUpReservation returns what the slot has reserved, unless a shed has taken that back.
+func (s *Slot) giveUpReservation() int64 {
+	sp, a := &s.g.store.space, &s.g.account
+	sp.mu.Lock()
+	defer sp.mu.Unlock()
+	if s.voided != a.slotsVoided {
+		return 0
+	}
+	a.inSlots -= s.reserved
+	return s.reserved
+}
+
+// releaseVoidSlots takes back the room of all slots, whose owners may wait long for the source. The writers' gate is closed.
+func (g *Generation) releaseVoidSlots() {
+	sp := &g.store.space
+	sp.mu.Lock()
+	reserved := g.account.inSlots
+	g.account.inSlots = 0
+	g.account.slotsVoided++
+	sp.mu.Unlock()
+	g.store.settle(g, reserved, 0)
 }
 
 func (s *Slot) open(file dataFile, n *Node) error {
@@ -300,7 +329,7 @@ func (s *Slot) end(written int64) {
 			s.g.store.files.release(f)
 		}
 	}
-	s.g.store.settle(s.g, s.reserved, written)
+	s.g.store.settle(s.g, s.giveUpReservation(), written)
 	s.file, s.direct, s.reserved = nil, nil, 0
 }
 

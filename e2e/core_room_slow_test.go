@@ -153,3 +153,23 @@ func TestSlowSealedVersionInUseIsNotTheColdest(t *testing.T) {
 	n.wantState(api.Ready, "busy@v1")
 	n.wantState(api.Absent, "idle@v1")
 }
+
+func TestSlowArchiveThatIsBeingListedGivesItsRoomUp(t *testing.T) {
+	t.Parallel()
+	n := startCrampedNode(t, "")
+	n.fillShare(80, "big")
+	archive, _ := n.tarOfShare(t, 60)
+	n.write("sets/packed/v1.tar", archive)
+	reached, release := n.holdReads(func(path string, offset int64) bool {
+		return strings.HasSuffix(path, ".tar") && offset > int64(len(archive))*3/5
+	})
+	listed := inBackground(func() error {
+		_, err := os.ReadDir(n.mounted("packed"))
+		return err
+	})
+	harness.Eventually(t, "most of the archive to be read", reached)
+	n.Stage("big@v1")
+	release()
+	n.must(n.await("the listing", listed))
+	n.wantState(api.Ready, "big@v1")
+}

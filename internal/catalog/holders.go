@@ -34,7 +34,7 @@ type holdings struct {
 
 // holders lists the generations with data. Of the admission's own, it lists those that can shed some for it. a may be nil.
 func (c *Catalog) holders(a *admission) (all []holding) {
-	withData := slices.DeleteFunc(c.generations(), func(g *generation) bool { return g.data.Evicted() || g.onlyListed() })
+	withData := slices.DeleteFunc(c.generations(), func(g *generation) bool { return !g.takesRoom() })
 	if a != nil {
 		capacity := c.store.Usage().Capacity
 		for _, g := range withData {
@@ -71,6 +71,11 @@ func (c *Catalog) holders(a *admission) (all []holding) {
 		all = append(all, h)
 	}
 	return all
+}
+
+// takesRoom is also true of an archive that is being unpacked, which stores thousands of members before it indexes them.
+func (g *generation) takesRoom() bool {
+	return !g.data.Evicted() && (!g.onlyListed() || g.fetcher.IsArchive() && g.staging())
 }
 
 // sheddableLocked reports whether the holder has data that holds no room against the request, and returns the splits
