@@ -166,7 +166,7 @@ func (d *daemon) start(ctx context.Context) (takenOver bool, err error) {
 	}
 	options := catalog.Options{
 		Config: cfg, Store: d.store, Sources: d.sources, Stager: d.stager, Log: d.log, Now: time.Now, Pool: d.member.pool,
-		Staged: d.metrics.staged, Evicted: d.metrics.evicted, Failed: d.metrics.failed,
+		Staged: d.metrics.staged, Evicted: d.metrics.evicted, Failed: d.metrics.failed, MaxGenerations: injectedGenerationLimit(),
 	}
 	if d.opt.Single != nil {
 		options.Single = d.state.Single()

@@ -79,3 +79,9 @@ func injectedPoolFault(log *slog.Logger) func(data []byte) {
 		}
 	}
 }
+
+// injectedGenerationLimit lets a test reach the limit with a few versions. It is 0 if there is none.
+func injectedGenerationLimit() uint16 {
+	limit, _ := strconv.ParseUint(os.Getenv("STAGEFS_FAULT_GENERATIONS"), 10, 16)
+	return uint16(limit)
+}

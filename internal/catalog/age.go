@@ -80,6 +80,7 @@ func (c *Catalog) ageLoop(ctx context.Context) {
 				delete(a.notBefore, g)
 			}
 		}
+		a.thin(ctx)
 		if c.cfg().MaxAge == 0 && c.Draining() == nil {
 			continue
 		}
@@ -105,6 +106,12 @@ func (a *ager) review(g *generation) {
 		return
 	}
 	_, err := c.evictNow([]*generation{g}, cause)
+	a.pauseAfter(g, err)
+}
+
+// pauseAfter puts off the next attempt on g, if an eviction has failed.
+func (a *ager) pauseAfter(g *generation, err error) {
+	c := a.c
 	switch {
 	case is[*InUseError](err): // only this shows what is open in a sealed mount
 		g.edit(func(rec *record) { rec.LastHeld = c.now() })

@@ -42,6 +42,9 @@ type Options struct {
 	// Single, if not nil, holds the generation at the root of a mount of one source.
 	Single *atomic.Uint32
 
+	// MaxGenerations, if not 0, lowers the limit on their number.
+	MaxGenerations uint16
+
 	Staged  func(result string, took time.Duration)
 	Evicted func(bytes int64)
 	Failed  func(error)

@@ -16,9 +16,6 @@ import (
 // maxAttempts is how often a request starts over because others changed the version meanwhile.
 const maxAttempts = 16
 
-// maxGenerations bounds those that are more than looked at.
-const maxGenerations = 8192
-
 // wish is what a command or a rule wants of a target.
 type wish struct {
 	who       source.Identity
@@ -181,16 +178,9 @@ func (c *Catalog) leasedGenerationLocked(w wish, t target) *generation {
 	return nil
 }
 
-func (c *Catalog) checkGenerationLimit() error {
-	if int64(c.store.Count())-c.disposable.Load() >= maxGenerations {
-		return limitErrorf("this node has %d versions, the limit; remove some with `stagefs evict`", maxGenerations)
-	}
-	return nil
-}
-
 // createFor starts the first generation of an observed target.
 func (c *Catalog) createFor(o *observer) (*generation, error) {
-	if err := c.checkGenerationLimit(); err != nil {
+	if err := c.checkGenerationLimit(&o.wish); err != nil {
 		return nil, err
 	}
 	place := o.place
@@ -236,7 +226,7 @@ func (c *Catalog) shareOrCreate(o *observer, after *generation) (g *generation, 
 	case g != nil:
 		return g, true, nil
 	}
-	if err := c.checkGenerationLimit(); err != nil {
+	if err := c.checkGenerationLimit(&o.wish); err != nil {
 		return nil, false, err
 	}
 	g, err = c.create(o.place, true)
