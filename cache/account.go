@@ -80,7 +80,7 @@ func (g *Generation) updateAccountLocked(change func(*account)) {
 	sp.weights.add(a.weight, -1)
 	change(a)
 	if g.dropped.Load() {
-		*a = account{}
+		*a = account{inSlots: a.inSlots, slotsVoided: a.slotsVoided} // its slots may end later
 	}
 	w := weight{index: a.size.names + a.size.pieces, lightFiles: a.lightFile}
 	switch {

@@ -91,6 +91,33 @@ func TestShedGivesBackTheRoomOfSlotsOnce(t *testing.T) {
 	wantReserved("once both have", 0)
 }
 
+func TestSlotThatOutlivesItsGenerationGivesItsRoomBackOnce(t *testing.T) {
+	for name, shedsFirst := range map[string]bool{"taken before a shed": false, "taken after one": true} {
+		t.Run(name, func(t *testing.T) {
+			s := open(t, settings(t.TempDir()))
+			g := create(t, s)
+			shedIf := func(due bool) {
+				if due {
+					_, err := g.Shed(nil)
+					check(t, err)
+				}
+			}
+			shedIf(shedsFirst)
+			slot, err := g.ReservePacked(1 << 20)
+			check(t, err)
+			shedIf(!shedsFirst)
+			check(t, g.Drop())
+			slot.Abort()
+
+			s.space.mu.Lock()
+			defer s.space.mu.Unlock()
+			if s.space.reserved != 0 {
+				t.Errorf("%d bytes are reserved, want 0", s.space.reserved)
+			}
+		})
+	}
+}
+
 func TestShedLeavesSharedFilesWhole(t *testing.T) {
 	s := open(t, settings(t.TempDir()))
 	base, g := create(t, s), create(t, s)
