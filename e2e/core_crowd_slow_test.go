@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"fmt"
+	"os"
 	"strings"
 	"testing"
 
@@ -29,6 +30,9 @@ func TestSlowManySmallVersionsKeepNobodyOut(t *testing.T) {
 		stageTiny(i, "--lease", "loop").Want(t, 0)
 	}
 	stageTiny(staged).Want(t, 4, "is kept for others")
+	_, err := os.ReadDir(n.mounted(fmt.Sprint("tiny", staged)))
+	n.must(err)
+	stageTiny(staged).Want(t, 4, "is kept for others") // a look has given it a generation, and no place
 
 	n.offer("other", smallFiles)
 	n.RunAs(labGuest, "stage", "other@v1").Want(t, 0)

@@ -30,11 +30,26 @@ func (c *Catalog) generationLimit() generationLimit {
 
 // checkGenerationLimit returns a LimitError if there is no place for one more.
 func (c *Catalog) checkGenerationLimit(w *wish) error {
-	count, limit := c.store.Count(), c.generationLimit()
-	if count-int(c.disposable.Load()) >= int(limit) {
+	limit := c.generationLimit()
+	if c.store.Count()-int(c.disposable.Load()) >= int(limit) {
 		return limitErrorf("this node has %d versions, the limit; remove some with `stagefs evict`", limit)
 	}
-	if count < limit.reservedFrom() || w.purpose == lifecycle.Inspect {
+	return c.checkReserve(w)
+}
+
+// checkPlaceOf applies the reserve to the first stage of a generation, which a look or a read may have started.
+func (c *Catalog) checkPlaceOf(g *generation, w *wish) error {
+	rec := g.record()
+	if neverOrdered := rec.LookedAt || rec.Why == "" && !g.frozen(); !neverOrdered {
+		return nil
+	}
+	return c.checkReserve(w)
+}
+
+// checkReserve returns a LimitError if the places that are left are kept for other users.
+func (c *Catalog) checkReserve(w *wish) error {
+	limit := c.generationLimit()
+	if c.store.Count() < limit.reservedFrom() || w.purpose == lifecycle.Inspect {
 		return nil
 	}
 	crowd := c.crowd(nil)
