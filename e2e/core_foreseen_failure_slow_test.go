@@ -39,10 +39,25 @@ func TestSlowRunOfAScriptThatCannotStartEvictsNothing(t *testing.T) {
 	n.fillShare(50, "fits")
 	dir := t.TempDir()
 	n.must(os.WriteFile(filepath.Join(dir, "plain.sh"), []byte("#!/bin/sh\n"), 0o644))
+	n.must(os.Symlink("python3", filepath.Join(dir, "python")), os.Symlink(filepath.Join(dir, "gone/python3"), filepath.Join(dir, "python3")))
 
-	for script, code := range map[string]int{"trian.sh": 127, "venv/bin/python": 127, "plain.sh": 126} {
+	for script, code := range map[string]int{"trian.sh": 127, "venv/bin/python": 127, "python": 127, "plain.sh": 126} {
 		n.Run("run", "fits@v1", "--", filepath.Join(dir, script)).Want(t, code, script)
 	}
+	n.wantStates(api.Ready, residents...)
+}
+
+func TestSlowRunOfAScriptInAClosedDirectoryEvictsNothing(t *testing.T) {
+	testenv.NeedRoot(t)
+	t.Parallel()
+	n := startCrampedNode(t, "")
+	residents := n.settleResidents(20)
+	n.fillShare(50, "fits")
+	closed := t.TempDir()
+	script := filepath.Join(closed, "train.sh")
+	n.must(os.WriteFile(script, []byte("#!/bin/sh\n"), 0o755), os.Chmod(closed, 0o700))
+
+	n.RunAs(labOwner, "run", "fits@v1", "--", script).Want(t, 126, "train.sh")
 	n.wantStates(api.Ready, residents...)
 }
 
@@ -57,8 +72,9 @@ func TestSlowRunOfAScriptThatOnlyTheCopyHas(t *testing.T) {
 	n.must(os.WriteFile(script, []byte("#!/bin/sh\nexit 17\n"), 0o755), os.Symlink(n.mounted("data"), link))
 
 	n.Run("run", "data@v1", "--refresh", "--", filepath.Join(link, "new.sh")).Want(t, 17)
-	n.must(os.Remove(script))
+	n.must(os.Remove(script), os.Remove(link), os.Symlink(script, link))
 	n.Run("run", "data@v1", "--in-place", "--", script).Want(t, 17)
+	n.Run("run", "data@v1", "--in-place", "--", link).Want(t, 17)
 }
 
 func TestSlowListingOfItsVersionFailsNoSplitThatHasEvicted(t *testing.T) {

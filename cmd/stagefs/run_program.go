@@ -32,23 +32,52 @@ func (p *placement) checkProgram(ctx context.Context, program string) error {
 
 // mayComeWithStaging is false only if a path is known to end outside stagefs's mounts, and outside what --in-place covers.
 func mayComeWithStaging(path string, covered []string) bool {
+	const maxLinks = 40
+	for range maxLinks {
+		last, err := lastReachable(path)
+		if err != nil {
+			return true
+		}
+		if resolved, err := filepath.EvalSymlinks(last); err == nil {
+			return mayBeStaged(resolved, covered)
+		}
+		// It is a link that leads nowhere so far.
+		dir, err := filepath.EvalSymlinks(filepath.Dir(last))
+		if err != nil || mayBeStaged(dir, covered) {
+			return true
+		}
+		if path, err = os.Readlink(last); err != nil {
+			return true
+		}
+		if !filepath.IsAbs(path) {
+			path = dir + "/" + path
+		}
+	}
+	return true
+}
+
+// lastReachable returns as much of a path as exists, and is open to the user.
+func lastReachable(path string) (string, error) {
 	path, err := absolute(path)
 	if err != nil {
-		return true
+		return "", err
 	}
-	for isAbsent(path) {
-		path = filepath.Dir(path)
+	for ; ; path = filepath.Dir(path) {
+		_, err := os.Lstat(path)
+		isOutOfReach := errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrPermission) || errors.Is(err, unix.ENOTDIR)
+		if !isOutOfReach || path == "/" {
+			return path, err
+		}
 	}
+}
+
+// mayBeStaged is for a path without links.
+func mayBeStaged(path string, covered []string) bool {
 	var disk unix.Statfs_t
-	if path, err = filepath.EvalSymlinks(path); err != nil || unix.Statfs(path, &disk) != nil {
+	if unix.Statfs(path, &disk) != nil {
 		return true
 	}
 	// A container may have the mount under any name.
 	mayBeMount := disk.Type == unix.FUSE_SUPER_MAGIC || disk.Type == unix.EROFS_SUPER_MAGIC_V1
 	return mayBeMount || slices.ContainsFunc(covered, func(dir string) bool { return config.Within(path, dir) })
-}
-
-func isAbsent(path string) bool {
-	_, err := os.Lstat(path)
-	return errors.Is(err, fs.ErrNotExist)
 }
