@@ -80,7 +80,7 @@ func runRun(c *cli.Context) error {
 		return cannotRun(command.Err)
 	}
 	place := &placement{inPlace: c.Bool("in-place"), writable: c.Bool("writable"), timeout: s.timeout}
-	s.InPlace = place.inPlace
+	s.InPlace, s.Writable = place.inPlace, place.writable
 	if err := place.checkKernel(); err != nil {
 		return err
 	}

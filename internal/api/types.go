@@ -88,6 +88,8 @@ type StageRequest struct {
 	WhileAlive bool `json:"while_alive,omitempty"`
 	// InPlace says that the copy is to cover its source, so that the answer's Relinked must be up to date.
 	InPlace bool `json:"in_place,omitempty"`
+	// Writable, with InPlace, says that a copy which cannot cover its source is of no use.
+	Writable bool `json:"writable,omitempty"`
 	// Prompt asks for the paths within about a second, as NoWait does, but then waits for the data.
 	Prompt bool `json:"prompt,omitempty"`
 }

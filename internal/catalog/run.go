@@ -3,6 +3,7 @@ package catalog
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -242,6 +243,7 @@ func (r *run) succeed(wasFrozen bool) {
 		g.rec.Tags, g.rec.Validated, g.rec.Scrubbed = tags, r.began, r.began
 		g.rec.Outdated, g.rec.Oversize = outdated, false
 		c.mu.Unlock()
+		g.view.SetMayEvict(r.mayEvictForImage())
 	}
 	g.endOutagePause()
 	g.fetcher.Release()
@@ -250,6 +252,15 @@ func (r *run) succeed(wasFrozen bool) {
 	c.layout.filled(g)
 	// The first read of an archive that was only looked at must reach the daemon, to be told from a look.
 	g.view.Changed(justFrozen && !g.record().LookedAt)
+}
+
+// mayEvictForImage is false while the run's request may yet be refused. One that has evicted has passed its checks.
+func (r *run) mayEvictForImage() bool {
+	g := r.g
+	g.c.mu.Lock()
+	defer g.c.mu.Unlock()
+	hasEvicted := slices.ContainsFunc(g.tasks, func(t *task) bool { return t.filling.evicted })
+	return !g.rec.LookedAt && (r.request == "" || hasEvicted)
 }
 
 // conclude records how an attempt to fill the generation ended, once for all who shared the run.

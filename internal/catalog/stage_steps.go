@@ -86,6 +86,9 @@ func (q *request) attempt(ctx context.Context, targets []target, filters []stage
 			it.filter = q.filter
 		}
 		items = append(items, it)
+		if err := q.checkCovers(ctx, it); err != nil {
+			return err
+		}
 		if err := q.checkEarly(ctx, it); err != nil {
 			return err
 		}
@@ -219,6 +222,16 @@ func (q *request) present(ctx context.Context, it *item, check bool) error {
 	return overtakenIf(err != nil && !g.Current(), err)
 }
 
+// checkCovers refuses at the start what `run --in-place --writable` would refuse after staging.
+func (q *request) checkCovers(ctx context.Context, it *item) error {
+	mustCover := q.InPlace && q.Writable
+	if mustCover && (it.relinked || it.gen.isRelinked(ctx, q.wish.who)) {
+		return fault.Differs.Errorf("--in-place --writable: %s leads to another directory by now than %s was staged from: "+
+			"name the version itself, or leave out --in-place", text.Printable(it.gen.origin), it.gen)
+	}
+	return nil
+}
+
 // isRelinked reports whether the source says that the generation's path there leads to another directory or file by now.
 func (g *generation) isRelinked(ctx context.Context, who source.Identity) bool {
 	staged, err := g.realPath()
@@ -268,6 +281,9 @@ func (q *request) finish(ctx context.Context, items []*item) error {
 			g.setFitted(it.filter)
 		}
 		g.markWanted()
+		if g.frozen() {
+			g.view.SetMayEvict(true)
+		}
 		if err := q.present(ctx, it, true); err != nil {
 			return err
 		}

@@ -101,7 +101,11 @@ func (v *View) reconcileImage() (hasImage bool) {
 	v.dropDraft()
 	if err != nil && !errors.Is(err, errNotAdmitted) {
 		// A failure that took long is not repeated for each of many jobs.
-		v.fail(err, 10*d.took)
+		pause := 10 * d.took
+		if d.wouldEvict {
+			pause = 0
+		}
+		v.fail(err, pause)
 	}
 	return v.Mode() == Image
 }

@@ -22,6 +22,8 @@ type draft struct {
 	mount *os.File
 	err   error
 	took  time.Duration
+	// wouldEvict says that it lacked only room, and was not allowed to make any.
+	wouldEvict bool
 }
 
 func (d *draft) finished() bool {
@@ -81,7 +83,7 @@ func (v *View) fillDraft(ctx context.Context, d *draft) error {
 	} else if !present {
 		return errDataMissing
 	}
-	if d.image, err = v.obtainImage(ctx); err != nil {
+	if d.image, err = v.obtainImage(ctx, d); err != nil {
 		return err
 	}
 	sum := v.data.Summary()
@@ -96,7 +98,7 @@ func (v *View) fillDraft(ctx context.Context, d *draft) error {
 }
 
 // obtainImage never replaces an image that is held, since nothing would then tell that its mount needs the data.
-func (v *View) obtainImage(ctx context.Context) (cache.Image, error) {
+func (v *View) obtainImage(ctx context.Context, d *draft) (cache.Image, error) {
 	if v.imageHeld() {
 		image, err := v.data.StoredImage(ctx)
 		if errors.Is(err, cache.ErrBadImage) {
@@ -106,7 +108,8 @@ func (v *View) obtainImage(ctx context.Context) (cache.Image, error) {
 	}
 	image, err := v.data.Image(ctx)
 	short, isShort := errors.AsType[*cache.ImageRoomError](err)
-	if !isShort || !v.staged.Swap(false) {
+	if !isShort || !v.mayEvict.Swap(false) {
+		d.wouldEvict = isShort
 		return image, err
 	}
 	if err := v.subject.MakeRoomForImage(ctx, short.Bytes); err != nil {

@@ -60,7 +60,7 @@ type View struct {
 
 	reconciledFor atomic.Pointer[imageState]
 	readUnchecked atomic.Bool // through the image, since its data files were last looked for
-	staged        atomic.Bool // lately, so that others may be evicted for its image
+	mayEvict      atomic.Bool // others, for its image
 	tending       atomic.Bool
 	unrepaired    atomic.Bool  // other images have been checked for its present damage
 	mended        atomic.Int64 // the sightings of damage that the kernel has been rid of
@@ -135,7 +135,6 @@ func (v *View) lostItsMount() bool { return v.wasSealed.Load() && v.Mode() != Se
 func (v *View) Changed(warm bool) {
 	if warm {
 		v.warmNext.Store(true)
-		v.staged.Store(v.p.opt.Image())
 	}
 	v.due.Store(true)
 	select {
@@ -144,9 +143,22 @@ func (v *View) Changed(warm bool) {
 	}
 }
 
+// SetMayEvict says whether others may be evicted for the next image that lacks room.
+func (v *View) SetMayEvict(may bool) { v.mayEvict.Store(may && v.p.opt.Image()) }
+
 // Show reconciles the view now, waits for its image if it is to have one, and returns nil if its path then leads to the generation.
 func (v *View) Show(ctx context.Context) error {
-	v.staged.Store(v.p.opt.Image())
+	err := v.awaitImage(ctx)
+	if failedTooEarly := v.failure.Load() != nil && v.mayEvict.Load(); failedTooEarly && err == nil {
+		err = v.awaitImage(ctx) // a draft that was under way may not have been allowed to evict yet
+	}
+	if err != nil {
+		return err
+	}
+	return v.p.server().Reaches(ctx, v.data, v.path)
+}
+
+func (v *View) awaitImage(ctx context.Context) error {
 	v.retryImage()
 	err := v.reconcile()
 	if d := v.draft.Load(); d != nil && err == nil {
@@ -155,10 +167,7 @@ func (v *View) Show(ctx context.Context) error {
 	if err == nil && v.p.opt.Image() {
 		err = v.reconcile()
 	}
-	if err != nil {
-		return err
-	}
-	return v.p.server().Reaches(ctx, v.data, v.path)
+	return err
 }
 
 // TakePath makes sure that the kernel no longer has an earlier generation under the view's path.
