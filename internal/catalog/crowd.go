@@ -37,8 +37,8 @@ func (c *Catalog) checkGenerationLimit(w *wish) error {
 	return c.checkReserve(w)
 }
 
-// checkPlaceOf applies the reserve to the first stage of a generation, which a look or a read may have started.
-func (c *Catalog) checkPlaceOf(g *generation, w *wish) error {
+// checkFirstStage applies the reserve to the first stage of a generation, which a look or a read may have started.
+func (c *Catalog) checkFirstStage(g *generation, w *wish) error {
 	rec := g.record()
 	if neverOrdered := rec.LookedAt || rec.Why == "" && !g.frozen(); !neverOrdered {
 		return nil

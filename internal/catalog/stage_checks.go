@@ -23,7 +23,7 @@ func (q *request) checkEarly(ctx context.Context, it *item) error {
 	if q.leasing == nil && q.c.Draining() != nil {
 		q.warn("this node is draining, so what is staged without a lease goes as soon as it is idle; use --lease, or `stagefs run`")
 	}
-	if err := cmp.Or(q.checkSplitCount(it), q.c.checkPlaceOf(it.gen, &q.wish)); err != nil {
+	if err := cmp.Or(q.checkSplitCount(it), q.c.checkFirstStage(it.gen, &q.wish)); err != nil {
 		return err
 	}
 	if !it.filter.Share().IsZero() {
