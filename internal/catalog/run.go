@@ -250,6 +250,7 @@ func (r *run) succeed(wasFrozen bool) {
 	g.setFitted(r.filter)
 	r.conclude(nil, true)
 	c.layout.filled(g)
+	c.announceToPool()
 	// The first read of an archive that was only looked at must reach the daemon, to be told from a look.
 	g.view.Changed(justFrozen && !g.record().LookedAt)
 }

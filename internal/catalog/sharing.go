@@ -43,3 +43,10 @@ func (c *Catalog) Locals() (locals []pool.Local) {
 	}
 	return locals
 }
+
+// announceToPool has the pool offer new data at once. A peer that starts to stage settles its roster sooner than the pool would look.
+func (c *Catalog) announceToPool() {
+	if c.opt.Pool != nil {
+		c.opt.Pool.Changed()
+	}
+}
